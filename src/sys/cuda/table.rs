@@ -1,0 +1,91 @@
+//! The C signatures of the driver functions that we call.
+
+use std::ffi::{c_char, c_void};
+
+use super::abi::*;
+use crate::sys::library::function_table;
+
+pub(super) type Callback = unsafe extern "C" fn(*mut c_void);
+
+function_table!(Table {
+    cuInit(u32);
+    cuDriverGetVersion(*mut i32);
+    cuDeviceGetCount(*mut i32);
+    cuDeviceGetName(*mut c_char, i32, i32);
+    cuDeviceGetUuid_v2(*mut [u8; 16], i32);
+    cuDeviceTotalMem_v2(*mut usize, i32);
+    cuDeviceGetAttribute(*mut i32, i32, i32);
+    cuDeviceCanAccessPeer(*mut i32, i32, i32);
+    cuDevicePrimaryCtxRetain(*mut RawContext, i32);
+    cuDevicePrimaryCtxRelease_v2(i32);
+    cuDevicePrimaryCtxReset_v2(i32);
+    cuDevicePrimaryCtxGetState(i32, *mut u32, *mut i32);
+    cuCtxCreate_v2(*mut RawContext, u32, i32);
+    cuCtxDestroy_v2(RawContext);
+    cuCtxGetCurrent(*mut RawContext);
+    cuCtxSetCurrent(RawContext);
+    cuCtxPushCurrent_v2(RawContext);
+    cuCtxPopCurrent_v2(*mut RawContext);
+    cuCtxGetId(RawContext, *mut u64);
+    cuCtxGetDevice(*mut i32);
+    cuCtxSetLimit(i32, usize);
+    cuCtxSynchronize();
+    cuFlushGPUDirectRDMAWrites(i32, i32);
+
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut usize, usize);
+    cuMemAllocManaged(*mut usize, usize, u32);
+    cuMemFree_v2(usize);
+    cuMemAllocAsync(*mut usize, usize, RawStream);
+    cuMemFreeAsync(usize, RawStream);
+    cuMemHostAlloc(*mut usize, usize, u32);
+    cuMemFreeHost(usize);
+    cuMemHostRegister_v2(usize, usize, u32);
+    cuMemHostUnregister(usize);
+    cuMemGetAllocationGranularity(*mut usize, *const AllocationProp, u32);
+    cuMemCreate(*mut RawPhysical, usize, *const AllocationProp, u64);
+    cuMemRelease(RawPhysical);
+    cuMemAddressReserve(*mut usize, usize, usize, usize, u64);
+    cuMemAddressFree(usize, usize);
+    cuMemMap(usize, usize, usize, RawPhysical, u64);
+    cuMemUnmap(usize, usize);
+    cuMemSetAccess(usize, usize, *const AccessDesc, usize);
+    cuMemRetainAllocationHandle(*mut RawPhysical, usize);
+    cuMemGetAllocationPropertiesFromHandle(*mut AllocationProp, RawPhysical);
+    cuMemExportToShareableHandle(*mut c_void, RawPhysical, u32, u64);
+    cuMemImportFromShareableHandle(*mut RawPhysical, usize, u32);
+    cuMemGetHandleForAddressRange(*mut i32, usize, usize, u32, u64);
+    cuPointerGetAttribute(*mut u64, i32, usize);
+    cuPointerGetAttributes(u32, *const i32, *const *mut u64, usize);
+    cuMemGetAddressRange_v2(*mut usize, *mut usize, usize);
+
+    cuStreamCreateWithPriority(*mut RawStream, u32, i32);
+    cuStreamDestroy_v2(RawStream);
+    cuStreamSynchronize(RawStream);
+    cuStreamQuery(RawStream);
+    cuStreamGetId(RawStream, *mut u64);
+    cuStreamGetCtx(RawStream, *mut RawContext);
+    cuStreamWaitEvent(RawStream, RawEvent, u32);
+    cuLaunchHostFunc(RawStream, Callback, *mut c_void);
+    cuMemcpy(usize, usize, usize);
+    cuMemcpyAsync(usize, usize, usize, RawStream);
+    cuMemcpy3DAsync_v2(*const Copy3d, RawStream);
+    cuMemsetD8Async(usize, u8, usize, RawStream);
+    cuEventCreate(*mut RawEvent, u32);
+    cuEventDestroy_v2(RawEvent);
+    cuEventRecord(RawEvent, RawStream);
+    cuEventQuery(RawEvent);
+    cuEventSynchronize(RawEvent);
+    cuStreamIsCapturing(RawStream, *mut i32);
+    cuStreamGetCaptureInfo_v2(RawStream, *mut i32, *mut u64, *mut RawGraph, *mut usize, *mut usize);
+    cuThreadExchangeStreamCaptureMode(*mut i32);
+    cuStreamBeginCapture_v2(RawStream, i32);
+    cuStreamEndCapture(RawStream, *mut RawGraph);
+    cuUserObjectCreate(*mut usize, *mut c_void, Callback, u32, u32);
+    cuUserObjectRelease(usize, u32);
+    cuGraphRetainUserObject(RawGraph, usize, u32, u32);
+    cuGraphInstantiateWithFlags(*mut RawGraphExec, RawGraph, u64);
+    cuGraphLaunch(RawGraphExec, RawStream);
+    cuGraphDestroy(RawGraph);
+    cuGraphExecDestroy(RawGraphExec);
+});

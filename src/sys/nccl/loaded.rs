@@ -1,0 +1,212 @@
+//! The real NCCL: the copy that the process already uses.
+
+use std::ffi::c_void;
+use std::path::Path;
+
+use super::{NcclApi, NcclError, NcclResult, RawComm, UniqueId};
+use crate::sys::cuda::RawStream;
+use crate::sys::library::{Shared, checked_call, file_of, function_table, loaded_files, output};
+use crate::sys::sealed::Sealed;
+use crate::{Error, Result};
+
+/// `ncclUint8`.
+const BYTE: i32 = 1;
+
+function_table!(Table {
+    ncclGetVersion(*mut i32);
+    ncclCommRegister(RawComm, usize, usize, *mut usize);
+    ncclCommDeregister(RawComm, usize);
+    ncclCommCuDevice(RawComm, *mut i32);
+    ncclCommCount(RawComm, *mut i32);
+    ncclCommUserRank(RawComm, *mut i32);
+    ncclCommGetAsyncError(RawComm, *mut i32);
+    ncclCommWindowRegister(RawComm, usize, usize, *mut usize, i32);
+    ncclCommWindowDeregister(RawComm, usize);
+    ncclGetUniqueId(*mut UniqueId);
+    ncclCommInitRank(*mut RawComm, i32, UniqueId, i32);
+    ncclCommSplit(RawComm, i32, i32, *mut RawComm, usize);
+    ncclCommDestroy(RawComm);
+    ncclCommAbort(RawComm);
+    ncclGroupStart();
+    ncclGroupEnd();
+    ncclSend(usize, usize, i32, i32, RawComm, RawStream);
+    ncclRecv(usize, usize, i32, i32, RawComm, RawStream);
+    ncclAllGather(usize, usize, usize, i32, RawComm, RawStream);
+    ncclMemAlloc(*mut usize, usize);
+    ncclMemFree(usize);
+});
+
+macro_rules! call {
+    ($($call:tt)*) => { checked_call!(NcclError, $($call)*) };
+}
+
+pub(in crate::sys) struct Loaded {
+    table: Table,
+}
+
+fn missing(cause: String, remedy: &'static str) -> Error {
+    Error::LibraryMissing { library: "NCCL", cause, remedy }
+}
+
+impl Loaded {
+    /// Finds the one NCCL in the process. A communicator must never reach another copy, so two are an error.
+    pub(in crate::sys) fn find(load: bool) -> Result<Self> {
+        let files = loaded_files();
+        let named = files.iter().filter(|file| {
+            Path::new(file).file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libnccl"))
+        });
+        let mut copies: Vec<Shared> =
+            named.filter_map(|file| Shared::loaded(file)).chain([Shared::global()]).collect();
+        let identity = |library: &Shared| library.symbol("ncclGetVersion") as usize;
+        copies.retain(|library| identity(library) != 0);
+        copies.sort_by_key(identity);
+        copies.dedup_by_key(|library| identity(library));
+        if copies.len() > 1 {
+            let files: Vec<_> = copies.iter().filter_map(|library| file_of(identity(library))).collect();
+            return Err(missing(
+                format!("this process has several copies ({})", files.join(", ")),
+                "Load only one, or pass the functions of the copy that made the communicator.",
+            ));
+        }
+        let library = match copies.pop() {
+            Some(library) => library,
+            None if load => Shared::open("libnccl.so.2").map_err(|cause| {
+                missing(cause, "Install NCCL 2.19 or later, and put its folder on LD_LIBRARY_PATH.")
+            })?,
+            None => {
+                return Err(missing(
+                    "this process has no shared copy that could have made the communicator".into(),
+                    "If NCCL is linked statically, pass its functions in the registrar's options.",
+                ));
+            }
+        };
+        // SAFETY: the symbols come from NCCL, which our handle keeps loaded.
+        Ok(unsafe { Self::resolve(&|name| library.symbol(name)) })
+    }
+
+    /// # Safety
+    /// `resolve` returns null or NCCL's function of that name, which stays loaded.
+    pub(super) unsafe fn resolve(resolve: &dyn Fn(&str) -> *mut c_void) -> Self {
+        // SAFETY: the caller's promise is the table's.
+        Self { table: unsafe { Table::resolve(resolve) } }
+    }
+}
+
+impl Sealed for Loaded {}
+
+impl NcclApi for Loaded {
+    fn version(&self) -> NcclResult<i32> {
+        output(|out| call!(self.ncclGetVersion(out)))
+    }
+
+    fn path(&self) -> Option<String> {
+        file_of(self.table.ncclGetVersion? as usize)
+    }
+
+    unsafe fn register(&self, comm: RawComm, address: usize, bytes: usize) -> NcclResult<usize> {
+        output(|out| call!(self.ncclCommRegister(comm, address, bytes, out)))
+    }
+
+    unsafe fn deregister(&self, comm: RawComm, handle: usize) -> NcclResult {
+        call!(self.ncclCommDeregister(comm, handle))
+    }
+
+    unsafe fn device(&self, comm: RawComm) -> NcclResult<i32> {
+        output(|out| call!(self.ncclCommCuDevice(comm, out)))
+    }
+
+    unsafe fn count(&self, comm: RawComm) -> NcclResult<i32> {
+        output(|out| call!(self.ncclCommCount(comm, out)))
+    }
+
+    unsafe fn rank(&self, comm: RawComm) -> NcclResult<i32> {
+        output(|out| call!(self.ncclCommUserRank(comm, out)))
+    }
+
+    unsafe fn async_error(&self, comm: RawComm) -> NcclResult<i32> {
+        output(|out| call!(self.ncclCommGetAsyncError(comm, out)))
+    }
+
+    unsafe fn window_register(
+        &self,
+        comm: RawComm,
+        address: usize,
+        bytes: usize,
+        flags: i32,
+    ) -> NcclResult<usize> {
+        output(|out| call!(self.ncclCommWindowRegister(comm, address, bytes, out, flags)))
+    }
+
+    unsafe fn window_deregister(&self, comm: RawComm, window: usize) -> NcclResult {
+        call!(self.ncclCommWindowDeregister(comm, window))
+    }
+
+    fn unique_id(&self) -> NcclResult<UniqueId> {
+        output(|out| call!(self.ncclGetUniqueId(out)))
+    }
+
+    fn init_rank(&self, ranks: i32, id: UniqueId, rank: i32) -> NcclResult<RawComm> {
+        output(|out| call!(self.ncclCommInitRank(out, ranks, id, rank)))
+    }
+
+    unsafe fn split(&self, comm: RawComm, color: i32, key: i32) -> NcclResult<RawComm> {
+        output(|out| call!(self.ncclCommSplit(comm, color, key, out, 0)))
+    }
+
+    unsafe fn destroy(&self, comm: RawComm) -> NcclResult {
+        call!(self.ncclCommDestroy(comm))
+    }
+
+    unsafe fn abort(&self, comm: RawComm) -> NcclResult {
+        call!(self.ncclCommAbort(comm))
+    }
+
+    fn group_start(&self) -> NcclResult {
+        call!(self.ncclGroupStart())
+    }
+
+    unsafe fn group_end(&self) -> NcclResult {
+        call!(self.ncclGroupEnd())
+    }
+
+    unsafe fn send(
+        &self,
+        from: usize,
+        bytes: usize,
+        peer: i32,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        call!(self.ncclSend(from, bytes, BYTE, peer, comm, stream))
+    }
+
+    unsafe fn recv(
+        &self,
+        to: usize,
+        bytes: usize,
+        peer: i32,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        call!(self.ncclRecv(to, bytes, BYTE, peer, comm, stream))
+    }
+
+    unsafe fn all_gather(
+        &self,
+        from: usize,
+        to: usize,
+        bytes: usize,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        call!(self.ncclAllGather(from, to, bytes, BYTE, comm, stream))
+    }
+
+    fn mem_alloc(&self, bytes: usize) -> NcclResult<usize> {
+        output(|out| call!(self.ncclMemAlloc(out, bytes)))
+    }
+
+    unsafe fn mem_free(&self, address: usize) -> NcclResult {
+        call!(self.ncclMemFree(address))
+    }
+}

@@ -1,0 +1,176 @@
+//! The part of NCCL that dunnage, its examples and its tests use. All counts are in bytes.
+//!
+//! # Safety
+//! An `unsafe` method has its C function's contract: the communicator is live, from this copy of NCCL and used
+//! by one thread at a time, and memory is valid until the queued work has finished.
+#![allow(clippy::missing_safety_doc, reason = "one contract, stated above, holds for every method")]
+
+mod loaded;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+pub(super) use loaded::Loaded;
+
+use super::cuda::RawStream;
+
+/// The result of an NCCL call.
+pub type NcclResult<T = ()> = Result<T, NcclError>;
+
+/// `NCCL_WIN_COLL_SYMMETRIC`.
+pub const WINDOW_SYMMETRIC: i32 = 1;
+
+/// `ncclComm_t`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct RawComm(pub usize);
+
+impl<T> From<*mut T> for RawComm {
+    fn from(comm: *mut T) -> Self {
+        Self(comm as usize)
+    }
+}
+
+/// `ncclUniqueId`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub struct UniqueId(pub [u8; 128]);
+
+impl Default for UniqueId {
+    fn default() -> Self {
+        Self([0; 128])
+    }
+}
+
+/// An NCCL call that failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct NcclError {
+    /// The function.
+    pub call: &'static str,
+    /// The `ncclResult_t`.
+    pub code: i32,
+}
+
+#[allow(missing_docs, reason = "nccl.h documents these")]
+impl NcclError {
+    pub const UNHANDLED_CUDA: i32 = 1;
+    pub const SYSTEM: i32 = 2;
+    pub const INTERNAL: i32 = 3;
+    pub const INVALID_ARGUMENT: i32 = 4;
+    pub const INVALID_USAGE: i32 = 5;
+    pub const REMOTE: i32 = 6;
+    pub const IN_PROGRESS: i32 = 7;
+    /// Not NCCL's: what a call gives when the library lacks its function.
+    pub const MISSING: i32 = -1;
+
+    /// The failure of `call`.
+    pub fn new(call: &'static str, code: i32) -> Self {
+        Self { call, code }
+    }
+}
+
+impl fmt::Display for NcclError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { call, code } = *self;
+        let name = match code {
+            Self::MISSING => {
+                return write!(f, "this NCCL has no {call}. Upgrade it, or pass that function too.");
+            }
+            Self::UNHANDLED_CUDA => "ncclUnhandledCudaError",
+            Self::SYSTEM => "ncclSystemError",
+            Self::INTERNAL => "ncclInternalError",
+            Self::INVALID_ARGUMENT => "ncclInvalidArgument",
+            Self::INVALID_USAGE => "ncclInvalidUsage",
+            Self::REMOTE => "ncclRemoteError",
+            Self::IN_PROGRESS => "ncclInProgress",
+            _ => "an error",
+        };
+        write!(f, "{call} returned {name} ({code}). Run with NCCL_DEBUG=WARN for the cause.")
+    }
+}
+
+/// A version code as people write it: 23007 is `2.30.7`.
+pub fn version_text(code: i32) -> String {
+    let major = if code < 10000 { 1000 } else { 10000 };
+    format!("{}.{}.{}", code / major, code % major / 100, code % 100)
+}
+
+/// An NCCL made of the given functions, for a program that links it statically.
+///
+/// # Safety
+/// `resolve` returns null or the NCCL function of that name, all from one copy that stays loaded.
+pub unsafe fn from_functions(resolve: &dyn Fn(&str) -> *mut c_void) -> Arc<dyn NcclApi> {
+    // SAFETY: the caller's promise is the table's.
+    Arc::new(unsafe { Loaded::resolve(resolve) })
+}
+
+/// One copy of NCCL, real or simulated.
+pub trait NcclApi: super::sealed::Sealed + Send + Sync {
+    /// `ncclGetVersion`.
+    fn version(&self) -> NcclResult<i32>;
+    /// The file that it was loaded from.
+    fn path(&self) -> Option<String>;
+    /// `ncclCommRegister`. The handle is zero if NCCL chose to register nothing.
+    unsafe fn register(&self, comm: RawComm, address: usize, bytes: usize) -> NcclResult<usize>;
+    /// `ncclCommDeregister`.
+    unsafe fn deregister(&self, comm: RawComm, handle: usize) -> NcclResult;
+    /// `ncclCommCuDevice`.
+    unsafe fn device(&self, comm: RawComm) -> NcclResult<i32>;
+    /// `ncclCommCount`.
+    unsafe fn count(&self, comm: RawComm) -> NcclResult<i32>;
+    /// `ncclCommUserRank`.
+    unsafe fn rank(&self, comm: RawComm) -> NcclResult<i32>;
+    /// `ncclCommGetAsyncError`: zero when the communicator is ready.
+    unsafe fn async_error(&self, comm: RawComm) -> NcclResult<i32>;
+    /// `ncclCommWindowRegister`, which is collective. The window is zero where unsupported.
+    unsafe fn window_register(
+        &self,
+        comm: RawComm,
+        address: usize,
+        bytes: usize,
+        flags: i32,
+    ) -> NcclResult<usize>;
+    /// `ncclCommWindowDeregister`.
+    unsafe fn window_deregister(&self, comm: RawComm, window: usize) -> NcclResult;
+    /// `ncclGetUniqueId`.
+    fn unique_id(&self) -> NcclResult<UniqueId>;
+    /// `ncclCommInitRank`, on the device of the current context.
+    fn init_rank(&self, ranks: i32, id: UniqueId, rank: i32) -> NcclResult<RawComm>;
+    /// `ncclCommSplit`.
+    unsafe fn split(&self, comm: RawComm, color: i32, key: i32) -> NcclResult<RawComm>;
+    /// `ncclCommDestroy`.
+    unsafe fn destroy(&self, comm: RawComm) -> NcclResult;
+    /// `ncclCommAbort`.
+    unsafe fn abort(&self, comm: RawComm) -> NcclResult;
+    /// `ncclGroupStart`.
+    fn group_start(&self) -> NcclResult;
+    /// `ncclGroupEnd`.
+    unsafe fn group_end(&self) -> NcclResult;
+    /// `ncclSend`.
+    unsafe fn send(
+        &self,
+        from: usize,
+        bytes: usize,
+        peer: i32,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult;
+    /// `ncclRecv`.
+    unsafe fn recv(&self, to: usize, bytes: usize, peer: i32, comm: RawComm, stream: RawStream)
+    -> NcclResult;
+    /// `ncclAllGather`, of `bytes` from each rank.
+    unsafe fn all_gather(
+        &self,
+        from: usize,
+        to: usize,
+        bytes: usize,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult;
+    /// `ncclMemAlloc`.
+    fn mem_alloc(&self, bytes: usize) -> NcclResult<usize>;
+    /// `ncclMemFree`.
+    unsafe fn mem_free(&self, address: usize) -> NcclResult;
+}
