@@ -1,1 +1,154 @@
-//! The simulator.
+//! CUDA, NCCL and GDRCopy simulated on host memory, for tests on machines without a GPU.
+//!
+//! The simulator is stricter than the hardware. It reuses addresses and handles at once, runs stream work only
+//! when something waits for it, and reports [breaches](Sim::breaches) and [leaks](Sim::leaks). Any call can be
+//! [made to fail](Sim::fail). Its timings say nothing about a GPU's.
+//!
+//! ```
+//! use dunnage::sim::{Profile, Sim};
+//! use dunnage::sys::{Context, CudaError, Platform};
+//!
+//! let sim = Sim::new(Profile::default());
+//! let context = Context::primary(&sim.cuda()?, 0)?;
+//! let _current = context.enter()?;
+//! sim.fail("cuMemAlloc", 0, CudaError::OUT_OF_MEMORY);
+//! assert!(context.cuda().alloc(4096).is_err());
+//! assert!(context.cuda().alloc(4096).is_ok());
+//! assert_eq!(sim.usage().allocations, 1);
+//! # Ok::<(), dunnage::Error>(())
+//! ```
+
+mod context;
+mod faults;
+mod memory;
+mod profile;
+mod state;
+mod usage;
+mod work;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use profile::{Addresses, Fabric, Gdrcopy, Profile};
+pub use usage::Usage;
+
+use crate::sys::cuda::{CudaResult, RawStream};
+use crate::sys::sealed::Sealed;
+use crate::sys::{Cuda, GdrApi, NcclApi, Platform};
+use crate::{Error, Result};
+use state::{Driver, Shared};
+use work::Work;
+
+/// One simulated process's view of its GPUs. Clones share it; separate simulators share nothing but the memory
+/// that they export and the communicators that they join.
+#[derive(Clone)]
+pub struct Sim(Arc<Shared>);
+
+impl Sim {
+    /// Makes a simulator of the given machine.
+    pub fn new(profile: Profile) -> Self {
+        Self(Arc::new(Shared::new(profile)))
+    }
+
+    /// The machine that it simulates.
+    pub fn profile(&self) -> &Profile {
+        &self.0.profile
+    }
+
+    /// Lets `skip` calls of the function `call` pass, and fails the next with `code` before it has any effect.
+    /// The name is the C function's without a version suffix: `cuMemCreate`, `ncclCommRegister`, `gdr_map`.
+    pub fn fail(&self, call: &str, skip: usize, code: i32) {
+        self.0.lock().faults.arm(call, skip, code);
+    }
+
+    /// Lets `skip` calls pass, and fails the next with a plausible code. Calls that undo something or restore
+    /// a thread's state are neither counted nor failed.
+    pub fn fail_any(&self, skip: usize) {
+        self.0.lock().faults.arm_any(skip);
+    }
+
+    /// Disarms all faults, and tells whether one had not fired yet.
+    pub fn clear_faults(&self) -> bool {
+        self.0.lock().faults.clear()
+    }
+
+    /// How often the function of this name was called, failed calls included.
+    pub fn calls(&self, name: &str) -> u64 {
+        self.0.lock().faults.calls(name)
+    }
+
+    /// How many calls were made in all.
+    pub fn total_calls(&self) -> u64 {
+        self.0.lock().faults.total_calls()
+    }
+
+    /// How many calls made the host wait for stream work, whether or not any was pending: the synchronising
+    /// calls, and copies and frees that are synchronous.
+    pub fn host_waits(&self) -> u64 {
+        self.0.lock().queue.host_waits
+    }
+
+    /// What the program did that on hardware corrupts data, hangs or is undefined.
+    pub fn breaches(&self) -> Vec<String> {
+        self.0.lock().breaches.clone()
+    }
+
+    /// As [`breaches`](Self::breaches), and forgets them.
+    pub fn take_breaches(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock().breaches)
+    }
+
+    /// Everything that is still live, one line for each sort.
+    pub fn leaks(&self) -> Vec<String> {
+        self.usage().lines()
+    }
+
+    /// Everything that is still live, as counts and bytes.
+    pub fn usage(&self) -> Usage {
+        self.0.lock().usage()
+    }
+
+    /// Queues a kernel that touches no memory, so that the stream is busy until something waits for it.
+    pub fn stall(&self, stream: RawStream) -> CudaResult {
+        Driver(self.0.clone())
+            .on_stream("cuLaunchKernel", stream, |call, stream| call.submit(stream, Work::Nothing))
+    }
+
+    /// Runs all queued work.
+    pub fn run_all(&self) {
+        let mut call = self.0.lock();
+        let pending = call.queue.select(|_| true);
+        // The only failure is a wait for another rank, which is reported as a breach.
+        let _ = call.finish(&pending);
+    }
+}
+
+impl fmt::Debug for Sim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sim").field(self.profile()).finish()
+    }
+}
+
+fn absent(library: &'static str) -> Error {
+    Error::LibraryMissing {
+        library,
+        cause: "the simulator's profile leaves it out".into(),
+        remedy: "Choose a profile that has it.",
+    }
+}
+
+impl Sealed for Sim {}
+
+impl Platform for Sim {
+    fn cuda(&self) -> Result<Arc<dyn Cuda>> {
+        Ok(Arc::new(Driver(self.0.clone())))
+    }
+
+    fn nccl(&self, _load: bool) -> Result<Arc<dyn NcclApi>> {
+        Err(absent("NCCL"))
+    }
+
+    fn gdrcopy(&self) -> Result<Arc<dyn GdrApi>> {
+        Err(absent("GDRCopy"))
+    }
+}

@@ -1,0 +1,255 @@
+//! Devices and contexts. A context is known by its handle.
+
+use super::state::{Call, Driver, Handles, Outcome, State, require};
+use super::{Fabric, Usage};
+use crate::sys::CudaError as E;
+use crate::sys::cuda::{Contexts, CudaResult, RawContext, abi};
+
+type Table = Handles<Context, 1>;
+
+struct Context {
+    device: i32,
+    /// `None` while a primary context is inactive.
+    id: Option<u64>,
+    /// Retains of a primary context; one for any other.
+    holds: usize,
+}
+
+/// All contexts. The first ones are the devices' primary contexts, which keep their handles for good.
+pub(super) struct ContextTable(Table);
+
+impl ContextTable {
+    pub(super) fn new(devices: usize) -> Self {
+        let primaries = (0..devices).map(|key| (key, Context { device: key as i32, id: None, holds: 0 }));
+        Self(Handles(primaries.collect()))
+    }
+
+    pub(super) fn count(&self, usage: &mut Usage) {
+        usage.contexts = self.0.values().map(|context| context.holds).sum();
+    }
+
+    /// The device of a context that is known to exist.
+    pub(super) fn device(&self, context: usize) -> i32 {
+        self.0.get(context).map_or(0, |context| context.device)
+    }
+}
+
+impl State {
+    pub(super) fn device(&self, device: i32) -> Outcome {
+        require((0..self.profile.devices as i32).contains(&device), E::INVALID_DEVICE)
+    }
+
+    /// The calling thread's context, which must be live.
+    pub(super) fn current(&mut self) -> Outcome<usize> {
+        let handle = *self.thread().contexts.last().ok_or(E::INVALID_CONTEXT)?;
+        self.contexts.0.get(handle).and_then(|context| context.id).ok_or(E::CONTEXT_IS_DESTROYED)?;
+        Ok(handle)
+    }
+
+    pub(super) fn current_device(&mut self) -> Outcome<i32> {
+        self.current().map(|context| self.contexts.device(context))
+    }
+
+    pub(super) fn set_current(&mut self, context: usize) {
+        let stack = &mut self.thread().contexts;
+        stack.pop();
+        stack.extend(Some(context).filter(|&context| context != 0));
+    }
+
+    fn primary(&mut self, device: i32) -> Outcome<&mut Context> {
+        self.device(device)?;
+        Ok(&mut self.contexts.0.0[device as usize])
+    }
+
+    fn context(&mut self, handle: usize) -> Outcome<&mut Context> {
+        require(handle != 0, E::INVALID_CONTEXT)?;
+        if self.contexts.0.get(handle).is_none() {
+            return Err(self.dead(E::INVALID_CONTEXT, "context", handle));
+        }
+        self.contexts.0.get_mut(handle).ok_or(E::INVALID_CONTEXT)
+    }
+}
+
+impl Call<'_> {
+    /// Finishes a context's work, and destroys what it owns.
+    fn end_context(&mut self, context: usize) -> Outcome {
+        let work = self.work_of(context);
+        let finished = self.finish(&work);
+        self.destroy_streams_of(context);
+        self.free_memory_of(context);
+        self.context(context)?.id = None;
+        finished
+    }
+}
+
+impl Contexts for Driver {
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
+    fn driver_version(&self) -> CudaResult<i32> {
+        self.call("cuDriverGetVersion", |call| Ok(call.profile.driver_version))
+    }
+
+    fn device_count(&self) -> CudaResult<i32> {
+        self.call("cuDeviceGetCount", |call| Ok(call.profile.devices as i32))
+    }
+
+    fn device_name(&self, device: i32) -> CudaResult<String> {
+        self.call("cuDeviceGetName", |call| call.device(device).map(|()| "dunnage simulated GPU".into()))
+    }
+
+    fn device_uuid(&self, device: i32) -> CudaResult<[u8; 16]> {
+        self.call("cuDeviceGetUuid", |call| {
+            call.device(device)?;
+            Ok(bytemuck::cast([*b"dunn", *b"-sim", call.profile.host.to_be_bytes(), device.to_be_bytes()]))
+        })
+    }
+
+    fn device_total_memory(&self, device: i32) -> CudaResult<usize> {
+        self.call("cuDeviceTotalMem", |call| call.device(device).map(|()| call.profile.device_bytes))
+    }
+
+    fn device_attribute(&self, device: i32, attribute: i32) -> CudaResult<i32> {
+        self.call("cuDeviceGetAttribute", |call| {
+            call.device(device)?;
+            let profile = &call.profile;
+            Ok(match attribute {
+                abi::ATTRIBUTE_VMM | abi::ATTRIBUTE_POSIX_FD => profile.vmm.into(),
+                abi::ATTRIBUTE_RDMA_WITH_VMM => (profile.vmm && profile.rdma).into(),
+                abi::ATTRIBUTE_MEMORY_POOLS => 1,
+                abi::ATTRIBUTE_RDMA => profile.rdma.into(),
+                abi::ATTRIBUTE_RDMA_FLUSH_OPTIONS => i32::from(profile.rdma) * abi::FLUSH_OPTION_HOST,
+                abi::ATTRIBUTE_RDMA_WRITES_ORDERING => profile.rdma_ordering,
+                abi::ATTRIBUTE_DMA_BUF => profile.dma_buf.into(),
+                abi::ATTRIBUTE_FABRIC if profile.driver_version >= 12030 => {
+                    (profile.vmm && profile.fabric != Fabric::Absent).into()
+                }
+                abi::ATTRIBUTE_HOST_NUMA_ID if profile.driver_version >= 12020 => 0,
+                _ => return Err(E::INVALID_VALUE),
+            })
+        })
+    }
+
+    fn can_access_peer(&self, device: i32, peer: i32) -> CudaResult<bool> {
+        self.call("cuDeviceCanAccessPeer", |call| {
+            call.device(device).and(call.device(peer)).map(|()| device != peer && call.profile.peers)
+        })
+    }
+
+    fn primary_retain(&self, device: i32) -> CudaResult<RawContext> {
+        self.call("cuDevicePrimaryCtxRetain", |call| {
+            let id = call.new_id();
+            let context = call.primary(device)?;
+            context.holds += 1;
+            context.id.get_or_insert(id);
+            Ok(RawContext(Table::handle(device as usize)))
+        })
+    }
+
+    unsafe fn primary_release(&self, device: i32) -> CudaResult {
+        self.call("cuDevicePrimaryCtxRelease", |call| {
+            let Some(holds) = call.primary(device)?.holds.checked_sub(1) else {
+                return Err(call.refuse(E::INVALID_CONTEXT, "the primary context is not retained"));
+            };
+            call.primary(device)?.holds = holds;
+            if holds == 0 { call.end_context(Table::handle(device as usize)) } else { Ok(()) }
+        })
+    }
+
+    unsafe fn primary_reset(&self, device: i32) -> CudaResult {
+        self.call("cuDevicePrimaryCtxReset", |call| {
+            call.device(device)?;
+            call.end_context(Table::handle(device as usize))
+        })
+    }
+
+    fn primary_active(&self, device: i32) -> CudaResult<bool> {
+        self.call("cuDevicePrimaryCtxGetState", |call| Ok(call.primary(device)?.id.is_some()))
+    }
+
+    fn context_create(&self, device: i32, _flags: u32) -> CudaResult<RawContext> {
+        self.call("cuCtxCreate", |call| {
+            call.device(device)?;
+            let id = Some(call.new_id());
+            let handle = call.contexts.0.insert(Context { device, id, holds: 1 });
+            call.thread().contexts.push(handle);
+            Ok(RawContext(handle))
+        })
+    }
+
+    unsafe fn context_destroy(&self, RawContext(context): RawContext) -> CudaResult {
+        self.call("cuCtxDestroy", |call| {
+            let device = call.context(context)?.device;
+            require(context != Table::handle(device as usize), E::INVALID_CONTEXT)?;
+            let finished = call.end_context(context);
+            call.contexts.0.remove(context);
+            call.thread().contexts.pop_if(|top| *top == context);
+            finished
+        })
+    }
+
+    fn context_current(&self) -> CudaResult<RawContext> {
+        self.call("cuCtxGetCurrent", |call| {
+            Ok(RawContext(call.thread().contexts.last().copied().unwrap_or(0)))
+        })
+    }
+
+    unsafe fn context_set_current(&self, RawContext(context): RawContext) -> CudaResult {
+        self.call("cuCtxSetCurrent", |call| {
+            if context != 0 {
+                call.context(context)?;
+            }
+            call.set_current(context);
+            Ok(())
+        })
+    }
+
+    unsafe fn context_push(&self, RawContext(context): RawContext) -> CudaResult {
+        self.call("cuCtxPushCurrent", |call| {
+            call.context(context)?;
+            call.thread().contexts.push(context);
+            Ok(())
+        })
+    }
+
+    fn context_pop(&self) -> CudaResult<RawContext> {
+        self.call("cuCtxPopCurrent", |call| {
+            call.thread().contexts.pop().map(RawContext).ok_or(E::INVALID_CONTEXT)
+        })
+    }
+
+    unsafe fn context_id(&self, RawContext(context): RawContext) -> CudaResult<u64> {
+        self.call("cuCtxGetId", |call| {
+            let context = if context == 0 { call.current()? } else { context };
+            call.context(context)?.id.ok_or(E::CONTEXT_IS_DESTROYED)
+        })
+    }
+
+    fn context_device(&self) -> CudaResult<i32> {
+        self.call("cuCtxGetDevice", |call| call.current_device())
+    }
+
+    fn context_set_limit(&self, limit: i32, _value: usize) -> CudaResult {
+        self.call("cuCtxSetLimit", |call| {
+            call.current()?;
+            require((abi::LIMIT_STACK..=abi::LIMIT_MALLOC_HEAP).contains(&limit), E::INVALID_VALUE)
+        })
+    }
+
+    fn context_synchronize(&self) -> CudaResult {
+        self.call("cuCtxSynchronize", |call| {
+            let context = call.current()?;
+            call.break_captures(|capture| capture.context == context)?;
+            call.wait_for_context(context)
+        })
+    }
+
+    fn flush_rdma_writes(&self, scope: i32) -> CudaResult {
+        self.call("cuFlushGPUDirectRDMAWrites", |call| {
+            call.current()?;
+            require([abi::ORDERING_OWNER, abi::ORDERING_ALL_DEVICES].contains(&scope), E::INVALID_VALUE)?;
+            require(call.profile.rdma, E::NOT_SUPPORTED)
+        })
+    }
+}

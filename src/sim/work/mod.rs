@@ -1,0 +1,11 @@
+//! Streams, events, graphs and the work that is queued on them.
+
+mod capture;
+mod copy;
+mod driver;
+mod queue;
+mod stream;
+
+pub(super) use capture::GraphTable;
+pub(super) use queue::{Queue, Work};
+pub(super) use stream::StreamTable;
