@@ -20,7 +20,9 @@
 
 mod context;
 mod faults;
+mod gdrcopy;
 mod memory;
+mod nccl;
 mod profile;
 mod state;
 mod usage;
@@ -33,6 +35,7 @@ pub use profile::{Addresses, Fabric, Gdrcopy, Profile};
 pub use usage::Usage;
 
 use crate::sys::cuda::{CudaResult, RawStream};
+use crate::sys::nccl::RawComm;
 use crate::sys::sealed::Sealed;
 use crate::sys::{Cuda, GdrApi, NcclApi, Platform};
 use crate::{Error, Result};
@@ -108,6 +111,28 @@ impl Sim {
         self.0.lock().usage()
     }
 
+    /// The base and size of each record of a communicator, in whole pages and lowest first, without its windows.
+    pub fn nccl_records(&self, comm: RawComm) -> Vec<(usize, usize)> {
+        self.0.lock().nccl.ranges(comm)
+    }
+
+    /// How many NCCL transfers have finished between registered buffers. Each send and each receive counts as
+    /// one, and an all-gather as one for each rank.
+    pub fn zero_copy_transfers(&self) -> u64 {
+        self.0.lock().nccl.zero_copy
+    }
+
+    /// How many other NCCL transfers have finished.
+    pub fn staged_transfers(&self) -> u64 {
+        self.0.lock().nccl.staged
+    }
+
+    /// How many regions were freed or unmapped under an NCCL record or a pin. Programs without hooks do that,
+    /// so it is no breach.
+    pub fn unmapped_while_registered(&self) -> u64 {
+        self.0.lock().memory.unmapped_while_registered
+    }
+
     /// Queues a kernel that touches no memory, so that the stream is busy until something waits for it.
     pub fn stall(&self, stream: RawStream) -> CudaResult {
         Driver(self.0.clone())
@@ -145,10 +170,12 @@ impl Platform for Sim {
     }
 
     fn nccl(&self, _load: bool) -> Result<Arc<dyn NcclApi>> {
-        Err(absent("NCCL"))
+        self.profile().nccl.ok_or_else(|| absent("NCCL"))?;
+        Ok(Arc::new(nccl::Nccl(self.0.clone())))
     }
 
     fn gdrcopy(&self) -> Result<Arc<dyn GdrApi>> {
-        Err(absent("GDRCopy"))
+        let settings = self.profile().gdrcopy.ok_or_else(|| absent("GDRCopy"))?;
+        Ok(Arc::new(gdrcopy::Gdr(self.0.clone(), settings)))
     }
 }

@@ -13,7 +13,9 @@ use slab::Slab;
 use super::Profile;
 use super::context::ContextTable;
 use super::faults::Faults;
+use super::gdrcopy::GdrTable;
 use super::memory::MemoryTable;
+use super::nccl::{Group, NcclTable};
 use super::work::{GraphTable, Queue, StreamTable};
 use crate::sys::CudaError;
 use crate::sys::cuda::{CudaResult, HostFn};
@@ -94,6 +96,7 @@ impl<T, const SORT: usize> Handles<T, SORT> {
 pub(super) struct Thread {
     pub contexts: Vec<usize>,
     pub capture_mode: i32,
+    pub group: Group,
 }
 
 pub(super) struct State {
@@ -106,6 +109,8 @@ pub(super) struct State {
     pub queue: Queue,
     pub streams: StreamTable,
     pub graphs: GraphTable,
+    pub nccl: NcclTable,
+    pub gdr: GdrTable,
     /// Destructors of user objects, to run once the lock is released.
     pub due: Vec<HostFn>,
     /// The function that holds the lock.
@@ -161,6 +166,8 @@ impl Shared {
             queue: Queue::default(),
             streams: StreamTable::default(),
             graphs: GraphTable::default(),
+            nccl: NcclTable::default(),
+            gdr: GdrTable::default(),
             due: Vec::new(),
             call: "",
             last_id: 0,
@@ -213,6 +220,14 @@ impl<'a> Call<'a> {
         let result = body();
         self.relock();
         result
+    }
+
+    /// Gives other threads, if there are any, the chance to overlap this call.
+    pub(super) fn linger(&mut self) {
+        self.thread();
+        if self.threads.len() > 1 {
+            self.unlocked(std::thread::yield_now);
+        }
     }
 
     pub(super) fn notify(&self) {

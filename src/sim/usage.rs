@@ -50,6 +50,8 @@ impl State {
         self.memory.count(&mut usage);
         self.streams.count(&mut usage);
         self.graphs.count(&mut usage);
+        self.nccl.count(&mut usage);
+        self.gdr.count(&mut usage);
         usage
     }
 }

@@ -18,7 +18,7 @@ const SMALL: usize = GRANULARITY / 2;
 
 /// Mapped physical memory that holds one large allocation, or small ones of one kind, device and context.
 pub(super) struct Block {
-    physical: Arc<Physical>,
+    pub physical: Arc<Physical>,
     shared_by: Option<(Kind, i32, usize)>,
     free: FreeRanges,
     allocations: usize,
@@ -80,6 +80,7 @@ impl State {
         block.allocations -= 1;
         if block.allocations == 0 {
             self.memory.blocks.remove(&start);
+            self.revoke_pins(&(start..start + physical.bytes));
             if kind.in_place() {
                 // SAFETY: the block lies in our address space, and all its allocations were freed.
                 let _ = unsafe { refill(start, physical.bytes, Fill::Nothing) };

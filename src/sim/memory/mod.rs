@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub(super) use pages::Pages;
 pub(super) use physical::Physical;
 pub(super) use view::View;
 
@@ -94,6 +95,7 @@ pub(super) struct MemoryTable {
     handles: FxHashMap<usize, (Arc<Physical>, usize)>,
     space: AddressSpace,
     ledger: Arc<Ledger>,
+    pub unmapped_while_registered: u64,
 }
 
 impl MemoryTable {
@@ -105,6 +107,7 @@ impl MemoryTable {
             handles: FxHashMap::default(),
             space: AddressSpace::new(profile.addresses),
             ledger: Arc::new(Ledger::new(profile)),
+            unmapped_while_registered: 0,
         }
     }
 
@@ -126,6 +129,15 @@ impl MemoryTable {
     /// The region at an address, as the program sees it.
     pub(super) fn region(&self, address: usize) -> Option<&Region> {
         self.backed(address).filter(|region| region.freed_on.is_none())
+    }
+
+    /// The physical memory mapped at an address, and where it starts. Small allocations need not fill it.
+    pub(super) fn physical_at(&self, address: usize) -> Option<(Arc<Physical>, usize)> {
+        let block =
+            self.blocks.range(..=address).next_back().map(|(&start, block)| (block.physical.clone(), start));
+        block
+            .filter(|(physical, start)| address < start + physical.bytes)
+            .or_else(|| self.region(address)?.physical.clone())
     }
 
     /// The regions that cover a range without a gap.
@@ -174,6 +186,9 @@ impl State {
         let region = self.memory.regions.remove(&base)?;
         if self.queue.uses(&region.range()) {
             self.breach(format_args!("queued work still uses the {} bytes at {base:#x}", region.bytes));
+        }
+        if self.nccl.holds(region.id, &region.range()) || self.gdr.holds(region.id, &region.range()) {
+            self.memory.unmapped_while_registered += 1;
         }
         Some(region)
     }

@@ -40,7 +40,7 @@ pub(super) unsafe fn refill(address: usize, bytes: usize, fill: Fill<'_>) -> Res
 }
 
 /// A mapping, undone on drop.
-pub(super) struct Pages(Range<usize>);
+pub(in crate::sim) struct Pages(Range<usize>);
 
 impl Pages {
     pub(super) fn new(bytes: usize, fill: Fill<'_>) -> Result<Self> {

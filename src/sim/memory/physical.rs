@@ -69,7 +69,7 @@ impl Ledger {
 
 #[derive(Default)]
 struct Store {
-    pages: Option<Pages>,
+    pages: Option<Arc<Pages>>,
     /// Covers every byte that may not be zero.
     touched: Option<Range<usize>>,
     file: Option<(File, Label)>,
@@ -117,12 +117,17 @@ impl Physical {
             Some(pages) => pages,
             None => {
                 let fill = file.as_ref().map_or(Fill::Zeros, |(file, _)| Fill::File(file));
-                pages.insert(Pages::new(self.bytes, fill).map_err(|_| E::OUT_OF_MEMORY)?)
+                pages.insert(Arc::new(Pages::new(self.bytes, fill).map_err(|_| E::OUT_OF_MEMORY)?))
             }
         };
         let old = touched.take().unwrap_or(offset..offset);
         *touched = Some(old.start.min(offset)..old.end.max(offset + bytes));
         Ok(pages.range().start + offset)
+    }
+
+    /// Its host pages once touched, to keep them mapped for longer than it lives.
+    pub(in crate::sim) fn pages(&self) -> Option<Arc<Pages>> {
+        locked(&self.store).pages.clone()
     }
 
     /// Gives `body` the file that holds the memory, which is moved into one the first time.

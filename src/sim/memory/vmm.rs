@@ -140,7 +140,9 @@ impl State {
     }
 
     pub(in crate::sim) fn unmap(&mut self, base: usize, bytes: usize) -> Outcome {
-        for base in self.mappings(base, bytes)? {
+        let mappings = self.mappings(base, bytes)?;
+        self.revoke_pins(&(base..base + bytes));
+        for base in mappings {
             if let Some(region) = self.remove_region(base).filter(|region| !region.on_device()) {
                 // SAFETY: the mapping lay in our address space, and the program has given it up.
                 let _ = unsafe { refill(base, region.bytes, Fill::Nothing) };

@@ -257,8 +257,9 @@ impl State {
         let contents = self.graphs.contents(id);
         contents.holders -= 1;
         if contents.holders == 0 {
-            self.due.append(&mut contents.destructors);
-            self.graphs.contents.remove(&id);
+            let Contents { nodes, destructors, .. } = self.graphs.contents.remove(&id).unwrap_or_default();
+            self.due.extend(destructors);
+            nodes.iter().for_each(|node| self.count_captured(node.legs(), -1));
         }
     }
 }

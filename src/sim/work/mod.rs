@@ -7,5 +7,5 @@ mod queue;
 mod stream;
 
 pub(super) use capture::GraphTable;
-pub(super) use queue::{Queue, Work};
+pub(super) use queue::{Queue, Ticket, Work};
 pub(super) use stream::StreamTable;

@@ -8,7 +8,9 @@ use rustc_hash::FxHashMap;
 
 use super::copy::Strided;
 use crate::sim::memory::{View, overlap};
-use crate::sim::state::{Call, Outcome, State, call_back};
+use crate::sim::nccl::Leg;
+use crate::sim::state::{Call, Outcome, State, call_back, require};
+use crate::sys::CudaError;
 use crate::sys::cuda::HostFn;
 
 /// Names a piece of work. Work depends only on work with a lower number.
@@ -34,15 +36,21 @@ pub(in crate::sim) enum Work {
         base: usize,
         id: u64,
     },
+    Nccl(Arc<[Leg]>),
     /// The end of a launch of this graph.
     Launched(u64),
 }
 
 impl Work {
+    pub(in crate::sim) fn legs(&self) -> &[Leg] {
+        if let Self::Nccl(legs) = self { legs } else { &[] }
+    }
+
     fn uses(&self, range: &Range<usize>) -> bool {
         match self {
             Self::Fill { to, .. } | Self::Write { to, .. } => overlap(to, range),
             Self::Copy(copy) => overlap(&copy.to.range, range) || overlap(&copy.from.range, range),
+            Self::Nccl(legs) => legs.iter().any(|leg| leg.uses(range)),
             Self::Nothing | Self::Host | Self::Free { .. } | Self::Launched(_) => false,
         }
     }
@@ -61,6 +69,8 @@ pub(in crate::sim) struct Queue {
     pending: BTreeMap<Ticket, Pending>,
     /// The pending work that something waits for.
     wanted: BTreeSet<Ticket>,
+    /// Work that gave up on another rank, and the work that followed it.
+    failed: BTreeSet<Ticket>,
     pub functions: FxHashMap<Ticket, HostFn>,
     pub last: Ticket,
     pub host_waits: u64,
@@ -83,6 +93,19 @@ impl Queue {
 
     fn finished(&self, tickets: &[Ticket]) -> bool {
         !tickets.iter().any(|ticket| self.pending.contains_key(ticket))
+    }
+
+    fn any_failed(&self, tickets: &[Ticket]) -> bool {
+        tickets.iter().any(|ticket| self.failed.contains(ticket))
+    }
+
+    /// Empties the work that belongs to this communicator alone, so that it no longer uses any memory.
+    pub(in crate::sim) fn cancel(&mut self, comm: u64) {
+        for Pending { work, .. } in self.pending.values_mut() {
+            if matches!(work, Work::Nccl(legs) if legs.iter().all(|leg| leg.comm == comm)) {
+                *work = Work::Nccl(Arc::new([]));
+            }
+        }
     }
 
     /// Leaves each unfinished ticket once.
@@ -155,10 +178,20 @@ impl Call<'_> {
                     copy.run(&to, &from);
                 }
             }
+            Work::Nccl(legs) => {
+                if fresh {
+                    self.start_transfer(ticket, &legs);
+                }
+                let Some(answered) = self.end_transfer(ticket, &legs) else { return fresh };
+                self.queue.failed.extend((!answered).then_some(ticket));
+            }
             Work::Free { base, id } => self.deallocate_if(base, id),
             Work::Launched(graph) => self.release_graph(graph),
         }
-        self.queue.pending.remove(&ticket);
+        let after = self.queue.pending.remove(&ticket).map(|pending| pending.after).unwrap_or_default();
+        if self.queue.any_failed(&after) {
+            self.queue.failed.insert(ticket);
+        }
         self.queue.wanted.remove(&ticket);
         true
     }
@@ -169,9 +202,20 @@ impl Call<'_> {
         loop {
             self.advance();
             if self.queue.finished(tickets) {
-                return Ok(());
+                return require(!self.queue.any_failed(tickets), CudaError::LAUNCH_FAILED);
             }
-            self.sleep();
+            if !self.sleep() {
+                self.give_up();
+            }
+        }
+    }
+
+    /// Stops waiting for other ranks.
+    fn give_up(&mut self) {
+        for ticket in self.queue.select(|pending| pending.started) {
+            if let Work::Nccl(legs) = self.queue.pending[&ticket].work.clone() {
+                self.give_up_transfer(ticket, &legs);
+            }
         }
     }
 

@@ -148,7 +148,10 @@ impl State {
             self.add_node(stream, work);
         } else {
             let after = self.order_after(stream);
-            let ticket = self.queue.push(work, self.streams.context(stream), after);
+            let ticket = self.queue.push(work.clone(), self.streams.context(stream), after);
+            if let Work::Nccl(legs) = work {
+                self.schedule(ticket, &legs);
+            }
             self.streams.get(stream).tail = vec![ticket];
         }
         Ok(())

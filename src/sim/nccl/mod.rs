@@ -1,0 +1,289 @@
+//! Simulated NCCL.
+
+mod comm;
+mod link;
+mod records;
+mod transfer;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+pub(super) use transfer::{Group, Leg};
+
+use super::memory::{GRANULARITY, Kind};
+use super::state::{Call, Handles, Outcome, Shared, State, require};
+use super::work::Ticket;
+use super::{Fabric, Usage};
+use crate::sys::NcclError as E;
+use crate::sys::cuda::{AllocationProp, Location, RawStream, abi};
+use crate::sys::nccl::{NcclApi, NcclResult, RawComm, UniqueId};
+use crate::sys::sealed::Sealed;
+use comm::Comm;
+use link::Token;
+use records::Record;
+
+#[derive(Default)]
+pub(super) struct NcclTable {
+    comms: FxHashMap<u64, Comm>,
+    handles: Handles<u64, 6>,
+    records: Handles<Record, 7>,
+    /// The sequence number of each leg of queued work.
+    sequences: FxHashMap<Ticket, Vec<u64>>,
+    pub zero_copy: u64,
+    pub staged: u64,
+}
+
+impl NcclTable {
+    pub(super) fn count(&self, usage: &mut Usage) {
+        usage.communicators = self.comms.len();
+        usage.nccl_windows = self.records.values().filter(|record| record.window).count();
+        usage.nccl_records = self.records.0.len() - usage.nccl_windows;
+    }
+
+    pub(super) fn ranges(&self, comm: RawComm) -> Vec<(usize, usize)> {
+        let Some(&id) = self.handles.get(comm.0) else { return Vec::new() };
+        let records = self.records_at(id, &(0..usize::MAX)).filter(|(_, record)| !record.window);
+        records.map(|(_, record)| (record.pages.start, record.pages.len())).collect()
+    }
+}
+
+impl State {
+    fn nccl_since(&self, version: i32) -> bool {
+        self.profile.nccl >= Some(version)
+    }
+
+    /// What `ncclMemAlloc` does, with the driver's codes.
+    fn allocate_for_nccl(&mut self, bytes: usize) -> Outcome<usize> {
+        let (context, device) = (self.current()?, self.current_device()?);
+        if !self.profile.vmm {
+            return self.allocate(Kind::Device, bytes, context);
+        }
+        let fabric = if self.profile.fabric == Fabric::Working { abi::HANDLE_FABRIC } else { 0 };
+        let prop =
+            AllocationProp::new(Location::device(device), abi::HANDLE_POSIX_FD | fabric, self.profile.rdma);
+        let peers = (0..self.profile.devices as i32).filter(|&peer| peer == device || self.profile.peers);
+        let access: Vec<_> = peers.map(Location::device).collect();
+        let bytes = bytes.checked_next_multiple_of(GRANULARITY).unwrap_or(0);
+        let physical = self.create(bytes, &prop)?;
+        let mapped = self.reserve(bytes, 0, 0).and_then(|base| {
+            self.map(base, bytes, 0, physical)
+                .and_then(|()| self.set_access(base, bytes, &access))
+                .map(|()| base)
+        });
+        self.release(physical).and(mapped)
+    }
+}
+
+pub(super) struct Nccl(pub Arc<Shared>);
+
+impl Sealed for Nccl {}
+
+impl Nccl {
+    /// A call that NCCL has had since the version `since`.
+    fn call<T>(
+        &self,
+        name: &'static str,
+        since: i32,
+        body: impl FnOnce(&mut Call<'_>) -> Outcome<T>,
+    ) -> NcclResult<T> {
+        let result =
+            self.0.call(name, |call| require(call.nccl_since(since), E::MISSING).and_then(|()| body(call)));
+        result.map_err(|code| E::new(name, code))
+    }
+
+    /// A call that any thread may make at any time.
+    fn ask(&self, name: &'static str, comm: RawComm, field: fn(&Comm) -> i32) -> NcclResult<i32> {
+        self.call(name, 0, |call| call.comm_id(comm).and_then(|id| Ok(field(call.comm(id)?))))
+    }
+
+    /// A call that needs the communicator to itself. `body` gets its id.
+    fn inside<T>(
+        &self,
+        (name, since): (&'static str, i32),
+        comm: RawComm,
+        body: impl FnOnce(&mut Call<'_>, u64) -> Outcome<T>,
+    ) -> NcclResult<T> {
+        self.call(name, since, |call| {
+            let id = call.comm_id(comm)?;
+            call.enter(id)?;
+            let result = body(call, id);
+            call.leave(id);
+            result
+        })
+    }
+
+    fn transfer(
+        &self,
+        name: &'static str,
+        comm: RawComm,
+        legs: impl FnOnce(&mut Call<'_>, u64) -> Outcome,
+    ) -> NcclResult {
+        self.call(name, 0, |call| call.comm_id(comm).and_then(|id| call.grouped(|call| legs(call, id))))
+    }
+}
+
+impl NcclApi for Nccl {
+    fn version(&self) -> NcclResult<i32> {
+        self.call("ncclGetVersion", 0, |call| call.profile.nccl.ok_or(E::MISSING))
+    }
+
+    fn path(&self) -> Option<String> {
+        None
+    }
+
+    unsafe fn register(&self, comm: RawComm, address: usize, bytes: usize) -> NcclResult<usize> {
+        self.inside(("ncclCommRegister", 21900), comm, |call, id| call.register(id, address, bytes))
+    }
+
+    unsafe fn deregister(&self, comm: RawComm, handle: usize) -> NcclResult {
+        self.inside(("ncclCommDeregister", 21900), comm, |call, id| call.deregister(id, handle, false))
+    }
+
+    unsafe fn device(&self, comm: RawComm) -> NcclResult<i32> {
+        self.ask("ncclCommCuDevice", comm, |comm| comm.device)
+    }
+
+    unsafe fn count(&self, comm: RawComm) -> NcclResult<i32> {
+        self.ask("ncclCommCount", comm, |comm| comm.size)
+    }
+
+    unsafe fn rank(&self, comm: RawComm) -> NcclResult<i32> {
+        self.ask("ncclCommUserRank", comm, |comm| comm.rank)
+    }
+
+    unsafe fn async_error(&self, comm: RawComm) -> NcclResult<i32> {
+        self.ask("ncclCommGetAsyncError", comm, |comm| comm.error)
+    }
+
+    unsafe fn window_register(
+        &self,
+        comm: RawComm,
+        address: usize,
+        bytes: usize,
+        _flags: i32,
+    ) -> NcclResult<usize> {
+        self.inside(("ncclCommWindowRegister", 22700), comm, |call, id| {
+            call.register_window(id, address, bytes)
+        })
+    }
+
+    unsafe fn window_deregister(&self, comm: RawComm, window: usize) -> NcclResult {
+        self.inside(("ncclCommWindowDeregister", 22700), comm, |call, id| {
+            let real = call.has_windows();
+            call.deregister(id, window, real)
+        })
+    }
+
+    fn unique_id(&self) -> NcclResult<UniqueId> {
+        self.call("ncclGetUniqueId", 0, |_| {
+            let mut id = UniqueId::default();
+            getrandom(&mut id.0[..16], GetRandomFlags::empty()).map(drop).map_err(|_| E::SYSTEM).map(|()| id)
+        })
+    }
+
+    fn init_rank(&self, ranks: i32, id: UniqueId, rank: i32) -> NcclResult<RawComm> {
+        self.call("ncclCommInitRank", 0, |call| {
+            let [name, secret]: [u64; 2] = bytemuck::pod_read_unaligned(&id.0[..16]);
+            require(name != 0 || ranks == 1, E::INVALID_ARGUMENT)?;
+            let context = call.current().map_err(|_| E::UNHANDLED_CUDA)?;
+            call.join(Token { name, secret }, ranks, rank, context)
+        })
+    }
+
+    unsafe fn split(&self, comm: RawComm, color: i32, key: i32) -> NcclResult<RawComm> {
+        self.inside(("ncclCommSplit", 21800), comm, |call, id| call.split(id, color, key))
+    }
+
+    unsafe fn destroy(&self, comm: RawComm) -> NcclResult {
+        match comm {
+            RawComm(0) => self.call("ncclCommDestroy", 0, |_| Ok(())),
+            _ => self.inside(("ncclCommDestroy", 0), comm, |call, id| call.destroy(id)),
+        }
+    }
+
+    unsafe fn abort(&self, comm: RawComm) -> NcclResult {
+        self.call("ncclCommAbort", 0, |call| match comm {
+            RawComm(0) => Ok(()),
+            _ => call.comm_id(comm).map(|id| call.dissolve(id)),
+        })
+    }
+
+    fn group_start(&self) -> NcclResult {
+        self.call("ncclGroupStart", 0, |call| {
+            call.thread().group.depth += 1;
+            Ok(())
+        })
+    }
+
+    unsafe fn group_end(&self) -> NcclResult {
+        let mut ended = false;
+        let result = self.call("ncclGroupEnd", 0, |call| {
+            ended = true;
+            call.end_group(true)
+        });
+        if !ended {
+            // The group is over even when this call is made to fail.
+            let _ = self.0.lock().end_group(false);
+        }
+        result
+    }
+
+    unsafe fn send(
+        &self,
+        from: usize,
+        bytes: usize,
+        peer: i32,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        self.transfer("ncclSend", comm, |call, id| {
+            call.add_leg((id, stream), peer, [Some(from), None], bytes)
+        })
+    }
+
+    unsafe fn recv(
+        &self,
+        to: usize,
+        bytes: usize,
+        peer: i32,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        self.transfer("ncclRecv", comm, |call, id| call.add_leg((id, stream), peer, [None, Some(to)], bytes))
+    }
+
+    unsafe fn all_gather(
+        &self,
+        from: usize,
+        to: usize,
+        bytes: usize,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        self.transfer("ncclAllGather", comm, |call, id| {
+            (0..call.comm(id)?.size).try_for_each(|peer| {
+                let slot = to.saturating_add(bytes.saturating_mul(peer as usize));
+                call.add_leg((id, stream), peer, [Some(from), Some(slot)], bytes)
+            })
+        })
+    }
+
+    fn mem_alloc(&self, bytes: usize) -> NcclResult<usize> {
+        self.call("ncclMemAlloc", 21900, |call| call.allocate_for_nccl(bytes).map_err(|_| E::UNHANDLED_CUDA))
+    }
+
+    unsafe fn mem_free(&self, address: usize) -> NcclResult {
+        self.call("ncclMemFree", 21900, |call| {
+            let freed = match call.memory.region(address).map(|region| (region.kind, region.bytes)) {
+                None if address == 0 => Ok(()),
+                Some((Kind::Mapped, bytes)) => {
+                    call.unmap(address, bytes).and_then(|()| call.unreserve(address, bytes))
+                }
+                _ => call.free(address, &[Kind::Device]),
+            };
+            freed.map_err(|_| E::UNHANDLED_CUDA)
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! Registration records and windows. As in NCCL, a record is only a range of addresses until a transfer uses
+//! it; from then on it stands for the memory that was mapped there at that time.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::NcclTable;
+use super::comm::Purpose;
+use crate::sim::memory::{Kind, Physical, View, overlap};
+use crate::sim::state::{Call, Outcome, State, require};
+use crate::sim::work::Work;
+use crate::sys::NcclError as E;
+
+const PAGE: usize = 4096;
+
+/// Physical memory, each with the address at which it was mapped.
+#[derive(Clone, Default)]
+pub(super) struct Bound(Vec<(Arc<Physical>, usize)>);
+
+impl Bound {
+    /// The parts of `range` that lie in this memory: each with its memory, offset and size.
+    fn parts(&self, range: &Range<usize>) -> impl Iterator<Item = (&Arc<Physical>, usize, usize)> {
+        self.0.iter().filter_map(|(physical, base)| {
+            let (start, end) = (range.start.max(*base), range.end.min(base + physical.bytes));
+            (start < end).then(|| (physical, start - base, end - start))
+        })
+    }
+
+    fn covers(&self, range: &Range<usize>) -> bool {
+        self.parts(range).map(|part| part.2).sum::<usize>() == range.len()
+    }
+
+    fn same_over(&self, other: &Self, range: &Range<usize>) -> bool {
+        let name = |(physical, offset, bytes): (&Arc<Physical>, _, _)| (physical.id, offset, bytes);
+        self.parts(range).map(name).eq(other.parts(range).map(name))
+    }
+
+    /// # Safety
+    /// The view is not used after `self` is dropped.
+    pub(super) unsafe fn view(&self, range: &Range<usize>) -> Option<View> {
+        let touch = |(physical, offset, bytes): (&Arc<Physical>, _, _)| {
+            physical.touch(offset, bytes).ok().map(|host| host..host + bytes)
+        };
+        // SAFETY: the pieces lie in physical memory that `self` keeps alive.
+        self.parts(range).map(touch).collect::<Option<_>>().map(|pieces| unsafe { View::new(pieces) })
+    }
+}
+
+pub(super) struct Record {
+    pub comm: u64,
+    /// Greater than the id of every region that existed when it was made.
+    id: u64,
+    asked: Range<usize>,
+    pub pages: Range<usize>,
+    pub window: bool,
+    /// References by the program, and by captured work.
+    local: usize,
+    captured: usize,
+    bound: Option<Bound>,
+}
+
+/// One communicator's records by address.
+#[derive(Default)]
+pub(super) struct RecordIndex {
+    starts: BTreeSet<(usize, usize)>,
+    longest: usize,
+}
+
+impl NcclTable {
+    /// The handles and records of a communicator that overlap a range, lowest first.
+    pub(super) fn records_at(
+        &self,
+        comm: u64,
+        range: &Range<usize>,
+    ) -> impl Iterator<Item = (usize, &Record)> {
+        let index = self.comms.get(&comm).map(|comm| &comm.records);
+        let near = index
+            .map(|index| index.starts.range((range.start.saturating_sub(index.longest), 0)..(range.end, 0)));
+        let records =
+            near.into_iter().flatten().filter_map(|&(_, handle)| Some((handle, self.records.get(handle)?)));
+        records.filter(|(_, record)| overlap(&record.pages, range))
+    }
+
+    /// Whether the region with this id and range was registered with any communicator, and still is.
+    pub(in crate::sim) fn holds(&self, region: u64, range: &Range<usize>) -> bool {
+        let mut records = self.comms.keys().flat_map(|&comm| self.records_at(comm, range));
+        records.any(|(_, record)| record.id > region && overlap(&record.asked, range))
+    }
+
+    pub(super) fn record_over(
+        &self,
+        comm: u64,
+        range: &Range<usize>,
+        test: fn(&Record) -> bool,
+    ) -> Option<usize> {
+        let contains = |record: &Record| record.pages.start <= range.start && range.end <= record.pages.end;
+        self.records_at(comm, range).find(|(_, record)| contains(record) && test(record)).map(|found| found.0)
+    }
+
+    /// Adds or drops a captured transfer's reference, unless the communicator is gone.
+    pub(super) fn count_captured(&mut self, comm: u64, handle: usize, change: isize) {
+        if let Some(record) = self.records.get_mut(handle).filter(|record| record.comm == comm) {
+            record.captured = record.captured.saturating_add_signed(change);
+            self.drop_unreferenced(handle);
+        }
+    }
+
+    /// Tells whether the record went.
+    fn drop_unreferenced(&mut self, handle: usize) -> bool {
+        let unused = self.records.get(handle).is_some_and(|record| record.local + record.captured == 0);
+        let Some(record) = unused.then(|| self.records.remove(handle)).flatten() else { return false };
+        self.comms
+            .get_mut(&record.comm)
+            .map(|comm| comm.records.starts.remove(&(record.pages.start, handle)));
+        true
+    }
+}
+
+impl State {
+    /// The VMM device memory that covers a range now.
+    fn mapped(&self, range: &Range<usize>) -> Option<Bound> {
+        let regions = self.memory.cover(range)?.into_iter();
+        let shareable =
+            |(physical, _): &(Arc<Physical>, _)| physical.on_device() && physical.prop.handle_types != 0;
+        let mapped = regions.map(|region| region.physical.clone().filter(|_| region.kind == Kind::Mapped));
+        mapped.map(|physical| physical.filter(shareable)).collect::<Option<_>>().map(Bound)
+    }
+
+    fn add_record(&mut self, comm: u64, asked: Range<usize>, window: Option<Bound>) -> Outcome<usize> {
+        let pages =
+            asked.start / PAGE * PAGE..asked.end.checked_next_multiple_of(PAGE).ok_or(E::INVALID_ARGUMENT)?;
+        self.comm(comm)?;
+        let (id, start, bytes) = (self.new_id(), pages.start, pages.len());
+        let record =
+            Record { comm, id, asked, pages, window: window.is_some(), local: 1, captured: 0, bound: window };
+        let handle = self.nccl.records.insert(record);
+        let index = &mut self.comm(comm)?.records;
+        index.starts.insert((start, handle));
+        index.longest = index.longest.max(bytes);
+        Ok(handle)
+    }
+
+    pub(super) fn register(&mut self, comm: u64, address: usize, bytes: usize) -> Outcome<usize> {
+        if !self.profile.nccl_local_register {
+            return Ok(0);
+        }
+        let range = address..address.checked_add(bytes).ok_or(E::INVALID_ARGUMENT)?;
+        if self.nccl_since(23000) {
+            self.current().map_err(|_| E::UNHANDLED_CUDA)?;
+            if !self.memory.region(address).ok_or(E::UNHANDLED_CUDA)?.on_device() {
+                return Ok(0);
+            }
+        }
+        let Some(handle) = self.nccl.record_over(comm, &range, |record| !record.window) else {
+            return self.add_record(comm, range, None);
+        };
+        self.nccl.records.get_mut(handle).ok_or(E::INTERNAL)?.local += 1;
+        Ok(handle)
+    }
+
+    /// Drops one of the program's references to a record or a window.
+    pub(super) fn deregister(&mut self, comm: u64, handle: usize, window: bool) -> Outcome {
+        if handle == 0 {
+            return Ok(());
+        }
+        // NCCL switches to the communicator's device, and does not always switch back.
+        let context = self.comm(comm)?.context;
+        self.set_current(context);
+        let record = self.nccl.records.get_mut(handle);
+        match record.filter(|record| (record.comm, record.window) == (comm, window) && record.local > 0) {
+            Some(record) => record.local -= 1,
+            None => {
+                return Err(self.dead(E::INVALID_USAGE, if window { "window" } else { "record" }, handle));
+            }
+        }
+        let uses = |work: &Work| work.legs().iter().any(|leg| leg.uses_record(comm, handle));
+        if self.nccl.drop_unreferenced(handle) && !self.queue.select(|pending| uses(&pending.work)).is_empty()
+        {
+            self.breach("queued NCCL work still uses the record");
+        }
+        Ok(())
+    }
+
+    /// The memory through which a zero-copy transfer on this record goes, or `None` if it is staged after all.
+    pub(super) fn bind(&mut self, handle: usize, range: &Range<usize>) -> Option<Bound> {
+        let now = self.mapped(range).unwrap_or_default();
+        if self.nccl.records.get(handle)?.bound.is_none() {
+            let mut first = now.clone();
+            if first.0.is_empty() || first.0.len() > 1 && self.nccl_since(22800) && !self.nccl_since(22902) {
+                return None;
+            }
+            first.0.truncate(if self.nccl_since(22800) { usize::MAX } else { 1 });
+            self.nccl.records.get_mut(handle)?.bound = Some(first);
+        }
+        let (bound, address) = (self.nccl.records.get(handle)?.bound.clone()?, range.start);
+        if !bound.covers(range) {
+            self.breach(format_args!(
+                "the record over {address:#x} spans physical handles that peers have not mapped"
+            ));
+            return None;
+        }
+        if !bound.same_over(&now, range) {
+            self.breach(format_args!(
+                "a transfer at {address:#x} goes through a stale record, to the old memory"
+            ));
+        }
+        Some(bound)
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn register_window(&mut self, comm: u64, address: usize, bytes: usize) -> Outcome<usize> {
+        if !self.has_windows() {
+            return if self.nccl_since(22902) { Ok(0) } else { self.register(comm, address, bytes) };
+        }
+        let range = address..address.checked_add(bytes).ok_or(E::INVALID_ARGUMENT)?;
+        require(bytes > 0 && address.is_multiple_of(PAGE), E::INVALID_ARGUMENT)?;
+        let bound = self.mapped(&range).ok_or(E::INVALID_ARGUMENT)?;
+        let meeting = self.comm(comm)?.announce(comm, Purpose::Window, &[0; 2]);
+        self.meet_or_defer(meeting)?;
+        self.add_record(comm, range, Some(bound))
+    }
+
+    pub(super) fn has_windows(&self) -> bool {
+        self.profile.nccl_windows && self.profile.vmm
+    }
+}

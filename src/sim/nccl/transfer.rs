@@ -1,0 +1,280 @@
+//! Sends, receives and all-gathers. Each is made of legs, and a leg is one message to a peer and one back, so
+//! no leg ends before the peer's has started.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::comm::Meeting;
+use super::link::{Key, Lane, Message};
+use super::records::Bound;
+use crate::sim::memory::{View, overlap};
+use crate::sim::state::{Call, Outcome, State, require};
+use crate::sim::work::{Ticket, Work};
+use crate::sys::NcclError as E;
+use crate::sys::cuda::RawStream;
+
+/// Transfers up to this size never use a record.
+const ALWAYS_STAGED: usize = 16 << 10;
+
+struct Buffer {
+    range: Range<usize>,
+    record: Option<usize>,
+    /// What zero copy moves, whatever is mapped at the address by now.
+    through: Option<Bound>,
+}
+
+pub(in crate::sim) struct Leg {
+    pub comm: u64,
+    peer: i32,
+    lane: Lane,
+    send: Option<Buffer>,
+    receive: Option<Buffer>,
+}
+
+impl Leg {
+    fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.send.iter().chain(&self.receive)
+    }
+
+    pub(in crate::sim) fn uses(&self, range: &Range<usize>) -> bool {
+        self.buffers().any(|buffer| overlap(&buffer.range, range))
+    }
+
+    pub(super) fn uses_record(&self, comm: u64, handle: usize) -> bool {
+        self.comm == comm && self.buffers().any(|buffer| buffer.record == Some(handle))
+    }
+
+    fn zero_copy(&self) -> bool {
+        self.buffers().all(|buffer| buffer.through.is_some())
+    }
+
+    /// The peer's message that ends this leg.
+    fn answer(&self, sequence: u64) -> Key {
+        let lane = match self.lane {
+            Lane::Send => Lane::Receive,
+            Lane::Receive => Lane::Send,
+            lane => lane,
+        };
+        Key { from: self.peer, lane, sequence }
+    }
+}
+
+/// What a thread has called since `ncclGroupStart`.
+#[derive(Default)]
+pub(in crate::sim) struct Group {
+    pub(super) depth: usize,
+    pub(super) meetings: Vec<Meeting>,
+    legs: Vec<(RawStream, Leg)>,
+    entered: Vec<u64>,
+}
+
+impl Call<'_> {
+    /// Adds a leg to this thread's group, from `send` to the peer and from the peer to `receive`.
+    pub(super) fn add_leg(
+        &mut self,
+        (comm, stream): (u64, RawStream),
+        peer: i32,
+        [send, receive]: [Option<usize>; 2],
+        bytes: usize,
+    ) -> Outcome {
+        require((0..self.comm(comm)?.size).contains(&peer), E::INVALID_ARGUMENT)?;
+        let lane = match (send, receive) {
+            (Some(_), Some(_)) => Lane::Gather,
+            (Some(_), None) => Lane::Send,
+            (None, _) => Lane::Receive,
+        };
+        let device = self.comm(comm)?.device;
+        let mut buffer = |address: usize| match self.usable(address, bytes, Some(device)) {
+            Ok(range) => Ok(Buffer { range, record: None, through: None }),
+            Err(_) => {
+                let what = format_args!("device {device} cannot reach the {bytes} bytes at {address:#x}");
+                Err(self.refuse(E::INVALID_ARGUMENT, what))
+            }
+        };
+        let (send, receive) = (send.map(&mut buffer).transpose()?, receive.map(&mut buffer).transpose()?);
+        self.thread().group.legs.push((stream, Leg { comm, peer, lane, send, receive }));
+        if !self.thread().group.entered.contains(&comm) {
+            self.thread().group.entered.push(comm);
+            self.enter(comm)?;
+        }
+        Ok(())
+    }
+
+    /// Runs `body` as a group of its own, or as part of the one that is open.
+    pub(super) fn grouped(&mut self, body: impl FnOnce(&mut Self) -> Outcome) -> Outcome {
+        let before = self.thread().group.legs.len();
+        self.thread().group.depth += 1;
+        let added = body(self).inspect_err(|_| self.thread().group.legs.truncate(before));
+        added.and(self.end_group(true))
+    }
+
+    /// Ends a group. The outermost one queues its work, unless it is not to be kept.
+    pub(super) fn end_group(&mut self, keep: bool) -> Outcome {
+        let group = &mut self.thread().group;
+        group.depth = group.depth.checked_sub(1).ok_or(E::INVALID_USAGE)?;
+        if group.depth > 0 {
+            return Ok(());
+        }
+        let Group { meetings, legs, entered, .. } = std::mem::take(group);
+        let result = require(keep, E::INTERNAL)
+            .and_then(|()| meetings.into_iter().try_for_each(|meeting| self.meet_or_defer(meeting)))
+            .and_then(|()| self.queue_legs(legs));
+        entered.into_iter().for_each(|comm| self.leave(comm));
+        result
+    }
+
+    /// Queues one piece of work on each stream.
+    fn queue_legs(&mut self, mut legs: Vec<(RawStream, Leg)>) -> Outcome {
+        let mut unmatched = 0;
+        for (_, leg) in &legs {
+            if leg.peer == self.comm(leg.comm)?.rank {
+                unmatched += i32::from(leg.lane == Lane::Send) - i32::from(leg.lane == Lane::Receive);
+            }
+        }
+        require(unmatched == 0, E::INVALID_USAGE)?;
+        while let Some(&(handle, Leg { comm, .. })) = legs.first() {
+            // A default stream is that of the communicator's device.
+            let context = self.comm(comm)?.context;
+            self.thread().contexts.push(context);
+            let stream = self.stream(handle);
+            self.thread().contexts.pop();
+            let stream = stream.map_err(|_| E::UNHANDLED_CUDA)?;
+            let captured = self.capturing(stream).map_err(|_| E::UNHANDLED_CUDA)?.is_some();
+            let together = |(other, leg): &mut (RawStream, Leg)| {
+                *other == handle && (!handle.is_default() || leg.comm == comm)
+            };
+            let work = legs
+                .extract_if(.., together)
+                .map(|(_, leg)| self.route(leg))
+                .collect::<Outcome<Arc<[_]>>>()?;
+            if captured {
+                self.count_captured(&work, 1);
+            }
+            self.submit(stream, Work::Nccl(work)).map_err(|_| E::UNHANDLED_CUDA)?;
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    /// Looks up a leg's records, as NCCL does when it queues work.
+    fn route(&mut self, mut leg: Leg) -> Outcome<Leg> {
+        let comm = self.comm(leg.comm)?;
+        let direct = leg.peer != comm.rank && comm.near.contains(&leg.peer);
+        for buffer in leg.send.iter_mut().chain(&mut leg.receive) {
+            buffer.record = self.nccl.record_over(leg.comm, &buffer.range, |_| true);
+            let record = buffer.record.filter(|_| direct && buffer.range.len() > ALWAYS_STAGED);
+            buffer.through = record.and_then(|record| self.bind(record, &buffer.range));
+        }
+        Ok(leg)
+    }
+
+    /// Adds or drops the references of captured work to its records.
+    pub(in crate::sim) fn count_captured(&mut self, legs: &[Leg], change: isize) {
+        for leg in legs {
+            for record in leg.buffers().filter_map(|buffer| buffer.record) {
+                self.nccl.count_captured(leg.comm, record, change);
+            }
+        }
+    }
+
+    /// Gives newly queued legs their places in the order of matching, and lets them run if a peer already waits.
+    pub(in crate::sim) fn schedule(&mut self, ticket: Ticket, legs: &[Leg]) {
+        let mut sequences = Vec::new();
+        for leg in legs {
+            let Ok(comm) = self.comm(leg.comm) else {
+                self.breach("a graph uses a communicator that is dead");
+                sequences.push(0);
+                continue;
+            };
+            let sequence = comm.next_sequence(leg.peer, leg.lane);
+            sequences.push(sequence);
+            comm.awaited.insert(leg.answer(sequence), ticket);
+            if comm.inbox.contains_key(&leg.answer(sequence)) {
+                comm.post(comm.rank, Lane::Wake, 0, Message::default());
+                self.queue.want(&[ticket]);
+            }
+        }
+        self.nccl.sequences.insert(ticket, sequences);
+    }
+
+    /// # Safety
+    /// The view is not used after `buffer` is dropped.
+    unsafe fn view_of_buffer(&mut self, buffer: &Buffer) -> Option<View> {
+        match &buffer.through {
+            // SAFETY: the caller keeps the buffer.
+            Some(bound) => unsafe { bound.view(&buffer.range) },
+            None => self.reach(&buffer.range),
+        }
+    }
+
+    pub(in crate::sim) fn start_transfer(&mut self, ticket: Ticket, legs: &[Leg]) {
+        for (leg, sequence) in legs.iter().zip(self.nccl.sequences[&ticket].clone()) {
+            if self.comm(leg.comm).is_ok() {
+                // SAFETY: the view is gone before the leg.
+                let data =
+                    leg.send.as_ref().and_then(|buffer| Some(unsafe { self.view_of_buffer(buffer) }?.read()));
+                let message = Message { note: leg.zero_copy().into(), data: data.unwrap_or_default() };
+                let _ = self.comm(leg.comm).map(|comm| comm.post(leg.peer, leg.lane, sequence, message));
+            }
+        }
+    }
+
+    /// The communicators and ranks that started work still waits for.
+    fn awaited(&self, ticket: Ticket, legs: &[Leg]) -> impl Iterator<Item = (u64, i32)> {
+        let waiting = legs.iter().zip(&self.nccl.sequences[&ticket]).filter(|&(leg, &sequence)| {
+            let comm = self.nccl.comms.get(&leg.comm);
+            comm.is_some_and(|comm| {
+                !comm.inbox.contains_key(&leg.answer(sequence)) && !comm.gone.contains(&leg.peer)
+            })
+        });
+        waiting.map(|(leg, _)| (leg.comm, leg.peer))
+    }
+
+    /// Stops waiting for the ranks that started work still waits for.
+    pub(in crate::sim) fn give_up_transfer(&mut self, ticket: Ticket, legs: &[Leg]) {
+        for (comm, peer) in self.awaited(ticket, legs).collect::<Vec<_>>() {
+            let _ = self.comm(comm).map(|comm| comm.gone.insert(peer));
+        }
+    }
+
+    /// Ends started work unless it must wait, and then tells whether every peer answered.
+    pub(in crate::sim) fn end_transfer(&mut self, ticket: Ticket, legs: &[Leg]) -> Option<bool> {
+        if self.awaited(ticket, legs).next().is_some() {
+            return None;
+        }
+        let mut answered = true;
+        for (leg, sequence) in legs.iter().zip(self.nccl.sequences.remove(&ticket)?) {
+            let Ok(comm) = self.comm(leg.comm) else { continue };
+            comm.awaited.remove(&leg.answer(sequence));
+            match comm.inbox.remove(&leg.answer(sequence)) {
+                Some(message) => self.end_leg(leg, &message),
+                None => {
+                    (comm.error, answered) = (E::REMOTE, false);
+                    self.breach(format_args!(
+                        "rank {} never matched a transfer, which hangs on hardware",
+                        leg.peer
+                    ));
+                }
+            }
+        }
+        Some(answered)
+    }
+
+    fn end_leg(&mut self, leg: &Leg, message: &Message) {
+        let (here, there, peer) = (leg.zero_copy(), message.note != 0, leg.peer);
+        if here != there && leg.lane != Lane::Gather {
+            self.breach(format_args!(
+                "a transfer with rank {peer} is registered on one side only, which hangs on hardware"
+            ));
+        }
+        *(if here && there { &mut self.nccl.zero_copy } else { &mut self.nccl.staged }) += 1;
+        let Some(buffer) = &leg.receive else { return };
+        let (sent, expected) = (message.data.len(), buffer.range.len());
+        if sent != expected {
+            return self.breach(format_args!("rank {peer} sent {sent} bytes where {expected} were expected"));
+        }
+        // SAFETY: the view is gone before the leg.
+        unsafe { self.view_of_buffer(buffer) }.iter().for_each(|view| view.write(&message.data));
+    }
+}
