@@ -1,7 +1,61 @@
 //! Pooled CUDA VMM workspace with NCCL and GDRCopy registrations that are never stale.
+//!
+//! ```no_run
+//! # fn main() -> dunnage::Result<()> {
+//! # let (comm, n) = (std::ptr::null_mut::<()>(), 1 << 20);
+//! use dunnage::{Device, Nccl, Pool};
+//!
+//! let pool = Pool::new(&Device::new(0)?)?;
+//! let nccl = unsafe { Nccl::from_raw(comm) }?;
+//! pool.attach(&nccl)?;
+//! let work = pool.alloc::<f64>(n)?; // fabric or fd memory, already registered
+//! # Ok(()) }
+//! ```
+//!
+//! - A [`Pool`] cuts [`Buffer`]s from chunks that are registered once, plainly or in stream order.
+//! - A [`Registrar`] is something that memory is registered with: [`Nccl`], [`Gdrcopy`], or your own [`Register`].
+//!   It gives [`Lease`]s on pool memory and on anyone else's.
+//! - A [`Runtime`] has one driver: the installed one, or the [simulator](sim).
 
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("dunnage needs 64-bit little-endian Linux");
+
+// Each module may use those above it, and never one below.
 mod error;
-pub mod sim;
+
+mod sync;
+
 pub mod sys;
 
+pub mod sim;
+
+mod device;
+
+mod memory;
+
+mod cache;
+
+mod runtime;
+
+mod registrar;
+
+mod pool;
+
+mod snapshot;
+
+mod doctor;
+
+pub use cache::{Lease, RegistrarStats, RegistrationInfo};
+pub use device::{HandleTypes, MemoryKind, Origin, PointerInfo};
+pub use doctor::{Diagnosis, Finding};
 pub use error::{Error, ErrorKind, Result};
+pub use memory::{Backing, HandlePolicy};
+pub use pool::{
+    AllocOptions, BoundStream, Buffer, BufferInfo, ChunkInfo, Pool, PoolInfo, PoolOptions, PoolStats, Query,
+};
+pub use registrar::{
+    CommGuard, CpuMapping, Gdrcopy, GdrcopyOptions, Nccl, NcclOptions, Register, Registrar, RegistrarOptions,
+};
+pub use runtime::{Device, DmaBuf, Runtime};
+pub use snapshot::{PoolSnapshot, RegionSnapshot, RegistrarSnapshot, Snapshot};
+pub use sys::{AsStream, StreamRef};

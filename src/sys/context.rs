@@ -59,6 +59,12 @@ impl Context {
         Ok(Self(Arc::new(Held { cuda: cuda.clone(), raw, id, ordinal, keeper: Some(Box::new(keeper)) })))
     }
 
+    /// The context that `stream` belongs to. A default stream is that of `ours`.
+    pub(crate) fn of_stream(ours: &Self, stream: super::StreamRef<'_>) -> Result<Self> {
+        // SAFETY: a live stream has a live context, and every later use checks by its id that it still is one.
+        unsafe { Self::borrowed(ours.cuda(), stream.owner(ours)?, ()) }
+    }
+
     /// The driver.
     #[inline]
     pub fn cuda(&self) -> &Arc<dyn Cuda> {

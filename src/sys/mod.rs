@@ -57,3 +57,19 @@ impl Platform for System {
         Ok(Arc::new(gdrcopy::Loaded::open()?))
     }
 }
+
+impl<P: Platform + ?Sized> sealed::Sealed for Arc<P> {}
+
+impl<P: Platform + ?Sized> Platform for Arc<P> {
+    fn cuda(&self) -> Result<Arc<dyn Cuda>> {
+        (**self).cuda()
+    }
+
+    fn nccl(&self, load: bool) -> Result<Arc<dyn NcclApi>> {
+        (**self).nccl(load)
+    }
+
+    fn gdrcopy(&self) -> Result<Arc<dyn GdrApi>> {
+        (**self).gdrcopy()
+    }
+}

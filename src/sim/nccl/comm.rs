@@ -211,7 +211,7 @@ impl Call<'_> {
         let meeting = comm.announce(parent, Purpose::Split, &[color.into(), key.into()]);
         let (own, context, token) = (comm.rank, comm.context, comm.token.child((meeting.sequence, color)));
         let said = self.meet(&meeting)?;
-        let alike = (0..).zip(said).filter(|(_, said)| color >= 0 && said[0] == color.into());
+        let alike = (0..).zip(said).filter(|(_, said)| color >= 0 && said[0] == i64::from(color));
         let mut members: Vec<_> = alike.map(|(rank, said)| (said[1], rank)).collect();
         members.sort_unstable();
         match members.iter().position(|member| member.1 == own) {

@@ -1,0 +1,271 @@
+//! Finding a registration, and making one on a miss.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::record::{Entry, Sighting};
+use super::state::{Call, Region};
+use super::teardown::{Cause, Registration, Teardown};
+use super::{Cache, Client, Handles, Lease, byte_range};
+use crate::device::PointerInfo;
+use crate::sync::{self, Ordering, Thread};
+use crate::sys::not_forked;
+use crate::{Error, Result};
+
+/// How far a reader without the lock follows a list that may be changing under it.
+const LONGEST_WALK: usize = 1024;
+
+/// What a miss does next.
+enum Step<'a> {
+    Found(Lease),
+    /// The region has left the cache.
+    Gone,
+    MakeRoom(Teardown<'a>),
+    Register {
+        call: usize,
+        range: Range<usize>,
+    },
+}
+
+impl Client {
+    /// Fails if the registrar does not take the region.
+    pub(crate) fn admit(&self, region: &PointerInfo) -> Result<()> {
+        match self.backend.refusal(region) {
+            Some(reason) => Err(Error::Ineligible { registrar: self.name.clone(), reason }),
+            None => Ok(()),
+        }
+    }
+
+    fn busy(&self) -> Error {
+        Error::Busy(format!(
+            "{} is in use on another thread or further up this one, and a thread that holds a communicator's lock \
+             or is inside a registrar's callback may not wait for it. Try again after that, or reserve ahead.",
+            self.name
+        ))
+    }
+}
+
+impl Cache {
+    #[inline]
+    pub(crate) fn acquire(
+        self: &Arc<Self>,
+        client: &Arc<Client>,
+        address: usize,
+        bytes: usize,
+    ) -> Result<Lease> {
+        match self.hit(client, address, bytes) {
+            Some(lease) => Ok(lease),
+            None => self.miss(client, address, bytes),
+        }
+    }
+
+    /// Never registers.
+    #[inline]
+    pub(crate) fn lookup(
+        self: &Arc<Self>,
+        client: &Client,
+        address: usize,
+        bytes: usize,
+    ) -> Result<Option<Lease>> {
+        match self.hit(client, address, bytes) {
+            Some(lease) => Ok(Some(lease)),
+            None => self.lookup_locked(client, address, bytes),
+        }
+    }
+
+    /// `None` is no proof of anything, and stands for every error too.
+    #[inline]
+    fn hit(&self, client: &Client, address: usize, bytes: usize) -> Option<Lease> {
+        let wanted = address..address.checked_add(bytes).filter(|_| bytes > 0 && not_forked().is_ok())?;
+        let mut entries = self.index.candidate(address)?.entries().take(LONGEST_WALK);
+        let lease = Lease::hold(entries.find(|entry| entry.serves(client.id, &wanted))?);
+        if !lease.entry.serves(client.id, &wanted) || !self.is_unchanged(lease.entry.check(), address).ok()? {
+            return None;
+        }
+        client.note_hit(&lease);
+        Some(lease)
+    }
+
+    #[inline(never)]
+    fn lookup_locked(
+        self: &Arc<Self>,
+        client: &Client,
+        address: usize,
+        bytes: usize,
+    ) -> Result<Option<Lease>> {
+        let wanted = byte_range(address, bytes)?;
+        let region = self.live_region(address)?;
+        let mut state = self.state.lock();
+        state.open_account(client)?;
+        let record = region.as_ref().and_then(|region| state.record_of(region));
+        let entry = record.and_then(|record| record.entries().find(|entry| entry.serves(client.id, &wanted)));
+        Ok(entry.map(Lease::hold).inspect(|lease| client.note_hit(lease)))
+    }
+
+    #[inline(never)]
+    fn miss(self: &Arc<Self>, client: &Arc<Client>, address: usize, bytes: usize) -> Result<Lease> {
+        let wanted = byte_range(address, bytes)?;
+        not_forked()?;
+        self.state.lock().open_account(client)?;
+        loop {
+            let known = self.live_region(address)?;
+            let region = match &known {
+                Some(region) => region.clone(),
+                None => {
+                    let (info, check) =
+                        self.devices.inspect(address)?.ok_or(Error::HostPointer { address })?;
+                    Arc::new(Region { seen: Sighting { info, check, owner: 0 }, memory: None })
+                }
+            };
+            self.check_bounds(&region.seen.info, &wanted)?;
+            client.admit(&region.seen.info)?;
+            if known.is_none() {
+                self.sweep_if_due()?;
+                if !self.track(&region)?
+                    && self.live_region(address)?.is_none()
+                    && self.is_unchanged(region.seen.check, address)?
+                {
+                    // It is alive, and so is a part of it that we track: the padding of a cuMemAlloc chunk.
+                    return Err(Error::UnknownPointer { address });
+                }
+            }
+            match self.register(client, &region, &wanted) {
+                Ok(Some(lease)) => return Ok(lease),
+                Ok(None) => {}
+                Err(error) => {
+                    let mut teardown = Teardown::new(self, Cause::Dropped);
+                    teardown.prune(&mut self.state.lock(), &region);
+                    teardown.finish();
+                    return Err(error);
+                }
+            }
+        }
+    }
+
+    /// Makes sure that `wanted` is registered. `None` if the region left the cache meanwhile.
+    pub(super) fn register(
+        self: &Arc<Self>,
+        client: &Arc<Client>,
+        region: &Arc<Region>,
+        wanted: &Range<usize>,
+    ) -> Result<Option<Lease>> {
+        // The gate comes first: whoever waits for our call may be holding it.
+        let _turn = match client.gate() {
+            Some(gate) => Some(gate.turn().ok_or_else(|| match gate.is_abandoned() {
+                true => Error::Closed(client.name.clone()),
+                false => client.busy(),
+            })?),
+            None => None,
+        };
+        let mut room = 0;
+        loop {
+            let (call, range) = match self.next_step(client, region, wanted)? {
+                Step::Found(lease) => return Ok(Some(lease)),
+                Step::Gone => return Ok(None),
+                Step::MakeRoom(teardown) => {
+                    teardown.finish();
+                    continue;
+                }
+                Step::Register { call, range } => (call, range),
+            };
+            match self.outside(|| client.backend.register(&region.seen.info, &range)) {
+                Ok(handles) => return Ok(self.commit(client, region, call, handles)),
+                Err(error) => {
+                    tracing::debug!(registrar = client.name, base = range.start, %error, "registration failed");
+                    {
+                        let mut state = self.state.lock();
+                        state.account(client.id).stats.failures += 1;
+                        self.end_call(&mut state, client, call, true);
+                    }
+                    // Twice as much each time, so that a hopeless registration is tried only a few times.
+                    room = client.backend.cost(&range).max(2 * room);
+                    if self.sweep().unwrap_or(0) == 0 && self.evict(client, room) == 0 {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+    }
+
+    fn next_step(
+        self: &Arc<Self>,
+        client: &Client,
+        region: &Arc<Region>,
+        wanted: &Range<usize>,
+    ) -> Result<Step<'_>> {
+        let range = client.backend.extent(&region.seen.info, wanted);
+        let cost = client.backend.cost(&range);
+        let thread = Thread::current();
+        let mut state = self.state.lock();
+        loop {
+            state.open_account(client)?;
+            let Some(record) = state.record_of(region) else { return Ok(Step::Gone) };
+            if let Some(entry) = record.entries().find(|entry| entry.serves(client.id, wanted)) {
+                let lease = Lease::hold(entry);
+                client.note_hit(&lease);
+                return Ok(Step::Found(lease));
+            }
+            if state.is_registering(&range, Some(client.id)) {
+                if thread.calls > 0 {
+                    return Err(client.busy());
+                }
+            } else if let Some(excess) = state.account(client.id).excess(cost)? {
+                if let Some(teardown) = self.take_idle(&mut state, client, excess, true) {
+                    return Ok(Step::MakeRoom(teardown));
+                }
+                // Another thread's call may yet give room back.
+                if thread.calls > 0 || !state.calls.iter().any(|(_, call)| call.client == client.id) {
+                    return Err(client.over_budget(cost));
+                }
+            } else {
+                let stats = &mut state.account(client.id).stats;
+                stats.entries += 1;
+                stats.bytes += cost;
+                stats.peak_bytes = stats.peak_bytes.max(stats.bytes);
+                let call =
+                    state.calls.insert(Call { client: client.id, range: range.clone(), registering: true });
+                return Ok(Step::Register { call, range });
+            }
+            state = sync::wait(&self.returned, state);
+        }
+    }
+
+    /// Publishes a new registration, or undoes it if its region or registrar went while it was being made.
+    fn commit(
+        self: &Arc<Self>,
+        client: &Arc<Client>,
+        region: &Arc<Region>,
+        call: usize,
+        handles: Handles,
+    ) -> Option<Lease> {
+        let mut teardown = Teardown::new(self, Cause::Dropped);
+        let mut state = self.state.lock();
+        let range = state.calls[call].range.clone();
+        self.end_call(&mut state, client, call, false);
+        if let Some(owner) = state.owners.get_mut(&region.seen.owner) {
+            owner.registrations += 1;
+        }
+        let record = state.record_of(region);
+        let account = state.account(client.id);
+        account.stats.registrations += 1;
+        let lease = match record.filter(|_| !account.closed) {
+            Some(record) => {
+                let entry = Entry::open(client.id, &range, handles, region.seen.check);
+                entry.used.store(client.tick(), Ordering::Relaxed);
+                account.entries.insert(entry);
+                record.link(entry);
+                Some(Lease::hold(entry))
+            }
+            None => {
+                let (cache, client, region, range) =
+                    (self.clone(), client.clone(), region.clone(), range.clone());
+                teardown.depart(&mut state, Registration { cache, client, region, range, handles });
+                None
+            }
+        };
+        drop(state);
+        tracing::debug!(registrar = client.name, base = range.start, bytes = range.len(), "registered");
+        teardown.finish();
+        lease
+    }
+}

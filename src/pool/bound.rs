@@ -1,0 +1,111 @@
+//! A stream that is promised to stay alive.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::buffer::Owner;
+use super::lane::Lane;
+use super::ordering::On;
+use super::timeline::SharedStream;
+use super::{AllocOptions, Buffer, Inner, Pool};
+use crate::sys::{AsStream, Capture, StreamRef, forked, not_forked};
+use crate::{Error, Result};
+
+/// A stream that a pool keeps alive: the fastest way to allocate and free in stream order. See [`Pool::bind`].
+///
+/// Its buffers free themselves on it when dropped. It is unbound when its clones and its buffers are gone.
+#[derive(Clone)]
+pub struct BoundStream(Arc<Binding>);
+
+pub(super) struct Binding {
+    lane: Arc<Lane>,
+    pub(super) stream: SharedStream,
+    pub(super) pool: Arc<Inner>,
+}
+
+impl Binding {
+    #[inline]
+    pub(super) fn on(&self) -> On<'_> {
+        On { stream: self.stream.as_stream(), bound: Some(&self.lane) }
+    }
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        if !forked() {
+            let _dropped_after_unlocking = self.lane.lock().timeline.unbind(self.pool.context());
+        }
+    }
+}
+
+impl BoundStream {
+    pub(super) fn new(pool: Arc<Inner>, stream: SharedStream) -> Result<Self> {
+        not_forked()?;
+        if stream.as_stream() == StreamRef::PER_THREAD {
+            return Err(Error::invalid(
+                "the per-thread default stream cannot be bound, as other threads cannot reach it. Use it as a bare stream.",
+            ));
+        }
+        if stream.as_stream().capture(pool.context())? != Capture::None {
+            return Err(Error::Busy(
+                "a stream cannot be bound while a graph is being captured on it. Bind it before.".into(),
+            ));
+        }
+        let lane = pool.lane_of(stream.as_stream())?;
+        lane.lock().timeline.bind(stream.clone());
+        Ok(Self(Arc::new(Binding { lane, stream, pool })))
+    }
+
+    /// Its pool.
+    pub fn pool(&self) -> Pool {
+        Pool(self.0.pool.clone())
+    }
+
+    /// As [`Pool::alloc_on`], on this stream.
+    #[inline]
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        self.alloc_with(len, AllocOptions::DEFAULT)
+    }
+
+    /// As [`alloc`](Self::alloc), with options.
+    #[inline]
+    pub fn alloc_with<T: Pod>(&self, len: usize, options: &AllocOptions) -> Result<Buffer<T>> {
+        Buffer::new(Owner::Stream(self.0.clone()), len, options, Some(self.0.on()))
+    }
+
+    /// As [`Pool::alloc_raw_on`], on this stream.
+    #[inline]
+    pub fn alloc_raw(&self, bytes: usize) -> Result<usize> {
+        self.alloc_raw_with(bytes, AllocOptions::DEFAULT)
+    }
+
+    /// As [`alloc_raw`](Self::alloc_raw), with options.
+    #[inline]
+    pub fn alloc_raw_with(&self, bytes: usize, options: &AllocOptions) -> Result<usize> {
+        self.0.pool.alloc(bytes, 1, options, Some(self.0.on()))
+    }
+
+    /// As [`Pool::free_raw_on`], on this stream.
+    ///
+    /// # Safety
+    /// As for [`Pool::free_raw`].
+    #[inline]
+    pub unsafe fn free_raw(&self, address: usize) -> Result<()> {
+        self.0.pool.free_on(address, self.0.on())
+    }
+}
+
+impl AsStream for BoundStream {
+    #[inline]
+    fn as_stream(&self) -> StreamRef<'_> {
+        self.0.stream.as_stream()
+    }
+}
+
+impl fmt::Debug for BoundStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "BoundStream({:#x} in pool {})", self.as_stream().raw().0, self.0.pool.id)
+    }
+}

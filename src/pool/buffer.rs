@@ -1,0 +1,149 @@
+//! A typed buffer that frees itself.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::bound::Binding;
+use super::ordering::On;
+use super::{AllocOptions, Inner, Pool};
+use crate::registrar::{CpuMapping, Gdrcopy};
+use crate::sys::AsStream;
+use crate::{Error, Result};
+
+pub(super) enum Owner {
+    Pool(Arc<Inner>),
+    Stream(Arc<Binding>),
+}
+
+impl Owner {
+    #[inline]
+    pub(super) fn pool(&self) -> &Arc<Inner> {
+        match self {
+            Self::Pool(pool) => pool,
+            Self::Stream(binding) => &binding.pool,
+        }
+    }
+}
+
+/// `len` elements of GPU memory from a [`Pool`], which it keeps alive.
+///
+/// Dropping a buffer from a [`BoundStream`](crate::BoundStream) frees it in that stream's order. Dropping any other is
+/// **blocking**: use [`free_on`](Self::free_on) to avoid that.
+pub struct Buffer<T> {
+    /// Zero when empty. Kernel launches read it in place.
+    pub(super) address: usize,
+    len: usize,
+    pub(super) owner: Owner,
+    _elements: PhantomData<T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    #[inline]
+    pub(super) fn new(owner: Owner, len: usize, options: &AllocOptions, on: Option<On<'_>>) -> Result<Self> {
+        let Some(bytes) = len.checked_mul(size_of::<T>()) else {
+            return Err(Error::invalid(format!(
+                "{len} elements of {} bytes overflow the address space. Check the length.",
+                size_of::<T>()
+            )));
+        };
+        let address = owner.pool().alloc(bytes, align_of::<T>(), options, on)?;
+        Ok(Self { address, len, owner, _elements: PhantomData })
+    }
+}
+
+impl<T> Buffer<T> {
+    /// Its GPU address; zero if it is empty.
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Its GPU address as a pointer, for C libraries.
+    pub fn as_ptr(&self) -> *mut T {
+        self.address as *mut T
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Its size.
+    pub fn bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+
+    /// Its pool.
+    pub fn pool(&self) -> Pool {
+        Pool(self.owner.pool().clone())
+    }
+
+    /// See [`Pool::mark_used`].
+    pub fn mark_used(&self, stream: impl AsStream) -> Result<()> {
+        self.owner.pool().mark_used(self.address, stream.as_stream())
+    }
+
+    /// See [`Pool::tie_to_graph`].
+    pub fn tie_to_graph(&self, stream: impl AsStream) -> Result<()> {
+        self.owner.pool().tie_to_graph(self.address, stream.as_stream())
+    }
+
+    /// Maps the buffer for the CPU, pinning it if need be.
+    pub fn map<'a>(&'a mut self, gdrcopy: &'a Gdrcopy) -> Result<CpuMapping<'a>> {
+        // SAFETY: the mapping borrows the buffer, which cannot be freed meanwhile.
+        unsafe { gdrcopy.map(self.address, self.bytes()) }
+    }
+
+    /// Frees it as dropping does, and reports what went wrong.
+    pub fn free(mut self) -> Result<()> {
+        self.end(None)
+    }
+
+    /// Frees it in the order of `stream`, as [`Pool::free_raw_on`] does.
+    pub fn free_on(mut self, stream: impl AsStream) -> Result<()> {
+        self.end(Some(On::bare(stream.as_stream())))
+    }
+
+    /// Gives up ownership. Free the address through the pool, which you keep alive.
+    #[must_use = "the memory is leaked unless the address is freed"]
+    pub fn into_raw(mut self) -> usize {
+        std::mem::take(&mut self.address)
+    }
+
+    /// If freeing fails, the memory is set aside until the pool next waits for the context.
+    #[inline]
+    fn end(&mut self, on: Option<On<'_>>) -> Result<()> {
+        let address = std::mem::take(&mut self.address);
+        let pool = self.owner.pool();
+        let result = match (on, &self.owner) {
+            _ if address == 0 => Ok(()),
+            (Some(on), _) => pool.free_on(address, on),
+            (None, Owner::Stream(binding)) => pool.free_on(address, binding.on()),
+            (None, Owner::Pool(_)) => pool.free(address),
+        };
+        result.inspect_err(|_| drop(pool.abandon(address)))
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    #[inline]
+    fn drop(&mut self) {
+        match self.end(None) {
+            Ok(()) | Err(Error::Forked) => {}
+            Err(error) => tracing::warn!(%error, "could not free a buffer"),
+        }
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer<{}>({} at {:#x})", std::any::type_name::<T>(), self.len, self.address)
+    }
+}

@@ -1,0 +1,149 @@
+//! Options for pools and buffers.
+
+use std::sync::Arc;
+
+use super::placement::{MOST_BYTES, Need, UNIT};
+use crate::memory::{Backing, GRANULE, HandlePolicy};
+use crate::{Error, Result};
+
+/// Options for a [`Pool`](crate::Pool).
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[must_use]
+pub struct PoolOptions {
+    pub(super) name: Option<String>,
+    pub(super) backing: Backing,
+    pub(super) handles: HandlePolicy,
+    pub(super) peer_access: bool,
+    pub(super) limit: Option<usize>,
+    pub(super) max_idle: Option<usize>,
+    pub(super) chunk_bytes: Option<usize>,
+}
+
+impl PoolOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What reports call the pool.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Where the memory comes from; VMM on the device by default.
+    pub fn backing(mut self, backing: Backing) -> Self {
+        self.backing = backing;
+        self
+    }
+
+    /// Which handle types the memory gets; by default fabric where it works, and always an fd.
+    pub fn handles(mut self, policy: HandlePolicy) -> Self {
+        self.handles = policy;
+        self
+    }
+
+    /// Lets every device that can reach this one use the memory; off by default.
+    pub fn peer_access(mut self, enable: bool) -> Self {
+        self.peer_access = enable;
+        self
+    }
+
+    /// The most bytes to take from the driver; unlimited by default. Chunks are multiples of 2 MiB.
+    pub fn limit(mut self, bytes: usize) -> Self {
+        self.limit = Some(bytes);
+        self
+    }
+
+    /// The most bytes of idle chunks to keep; a quarter of the device's memory by default. Chunks that were
+    /// [reserved](crate::Pool::reserve) do not count.
+    pub fn max_idle(mut self, bytes: usize) -> Self {
+        self.max_idle = Some(bytes);
+        self
+    }
+
+    /// The least that the pool grows by. By default that rises with the pool, from 8 MiB to 256 MiB.
+    pub fn chunk_bytes(mut self, bytes: usize) -> Self {
+        self.chunk_bytes = Some(bytes);
+        self
+    }
+}
+
+/// Options for one buffer.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[must_use]
+pub struct AllocOptions {
+    alignment: Option<usize>,
+    pub(super) label: Option<Arc<str>>,
+    dedicated: bool,
+}
+
+impl AllocOptions {
+    pub(super) const DEFAULT: &'static Self = &Self { alignment: None, label: None, dedicated: false };
+
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A power of two up to 2 MiB. Every buffer is aligned to at least 256 bytes.
+    pub fn alignment(mut self, bytes: usize) -> Self {
+        self.alignment = Some(bytes);
+        self
+    }
+
+    /// What queries, leak lists and reports call the buffer.
+    pub fn label(mut self, label: impl Into<Arc<str>>) -> Self {
+        self.label = Some(label.into());
+        self
+    }
+
+    /// Gives the buffer a chunk of its own, at offset zero.
+    pub fn dedicated(mut self, dedicated: bool) -> Self {
+        self.dedicated = dedicated;
+        self
+    }
+
+    /// `None` for an empty buffer. `least_alignment` is that of the element type.
+    #[inline]
+    pub(super) fn request(&self, bytes: usize, least_alignment: usize) -> Result<Option<Request>> {
+        let asked = self.alignment.unwrap_or(UNIT);
+        let alignment = asked.max(least_alignment).max(UNIT);
+        if !asked.is_power_of_two() || alignment > GRANULE {
+            return Err(bad_alignment(asked.max(least_alignment * usize::from(alignment > GRANULE))));
+        }
+        if bytes > MOST_BYTES {
+            return Err(too_large(bytes));
+        }
+        let size = if self.dedicated { bytes.next_multiple_of(GRANULE) } else { bytes };
+        let need = Need {
+            units: size.div_ceil(UNIT) as u32,
+            alignment: (alignment / UNIT) as u32,
+            dedicated: self.dedicated,
+        };
+        Ok((bytes > 0).then_some(Request { bytes, need, counted: true }))
+    }
+}
+
+#[cold]
+fn bad_alignment(alignment: usize) -> Error {
+    Error::invalid(format!(
+        "an alignment of {alignment} bytes is not possible. Use a power of two up to 2 MiB."
+    ))
+}
+
+#[cold]
+fn too_large(bytes: usize) -> Error {
+    Error::invalid(format!(
+        "a buffer of {bytes} bytes is larger than a chunk can be (1023 GiB). Check the size for a negative number or an overflow."
+    ))
+}
+
+/// A buffer that is being asked for.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Request {
+    pub(super) bytes: usize,
+    pub(super) need: Need,
+    /// False for room that is only being reserved.
+    pub(super) counted: bool,
+}

@@ -1,0 +1,242 @@
+//! Allocating and freeing: plainly, in stream order, and in a capture.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Inner;
+use super::lane::{Extras, Lane};
+use super::options::{AllocOptions, Request};
+use super::parked::Wait;
+use super::placement::Span;
+use super::supply::Taker;
+use crate::sys::{Capture, Context, Event, StreamRef, not_forked};
+use crate::{Error, Result};
+
+/// Once in this many frees, a stream looks whether dismissed chunks can go back to the driver.
+const HOUSEKEEPING: u64 = 64;
+
+/// A stream, and its lane if it is bound.
+#[derive(Clone, Copy)]
+pub(super) struct On<'a> {
+    pub(super) stream: StreamRef<'a>,
+    pub(super) bound: Option<&'a Arc<Lane>>,
+}
+
+impl<'a> On<'a> {
+    #[inline]
+    pub(super) fn bare(stream: StreamRef<'a>) -> Self {
+        Self { stream, bound: None }
+    }
+}
+
+impl Inner {
+    /// Allocates in the order of a stream, or for any stream. An empty buffer has the address zero.
+    #[inline]
+    pub(super) fn alloc(
+        &self,
+        bytes: usize,
+        alignment: usize,
+        options: &AllocOptions,
+        on: Option<On<'_>>,
+    ) -> Result<usize> {
+        not_forked()?;
+        let Some(request) = options.request(bytes, alignment)? else { return Ok(0) };
+        let address = match on {
+            None => self.context().check().and_then(|()| self.allocate(request, Taker::Plain)),
+            Some(On { stream, bound }) => match (stream.capture(self.context())?, bound) {
+                (Capture::None, Some(lane)) => self.allocate(request, Taker::Stream(lane, stream)),
+                (Capture::None, None) => self.alloc_bare(request, stream),
+                (capture, _) => self.alloc_captured(request, stream, capture),
+            },
+        }?;
+        if let Some(label) = &options.label {
+            self.annotate(address, |extras| extras.label = Some(label.clone()))?;
+        }
+        Ok(address)
+    }
+
+    #[inline(never)]
+    fn alloc_bare(&self, request: Request, stream: StreamRef<'_>) -> Result<usize> {
+        self.allocate(request, Taker::Stream(&self.lane_of(stream)?, stream))
+    }
+
+    /// The graph may be launched anywhere, so it gets memory that no stream is still using.
+    #[cold]
+    fn alloc_captured(&self, request: Request, stream: StreamRef<'_>, capture: Capture) -> Result<usize> {
+        let graph = (capture == Capture::Active).then(|| self.graph_of(stream)).transpose()?;
+        let address = self.allocate(request, Taker::Capture)?;
+        if let Some((id, wait)) = graph {
+            self.annotate(address, |extras| {
+                extras.born_in = Some(id);
+                extras.wait_for(wait);
+            })?;
+        }
+        Ok(address)
+    }
+
+    fn annotate(&self, address: usize, change: impl FnOnce(&mut Extras)) -> Result<()> {
+        let lane = self.home_of(address)?;
+        let changed = lane.lock().extras_mut(address).map(change);
+        changed.ok_or(Error::UnknownPointer { address })
+    }
+
+    /// The lane that has the buffer which starts at `address`.
+    fn home_of(&self, address: usize) -> Result<Arc<Lane>> {
+        self.all_lanes().find(|lane| lane.lock().live.contains_key(&address)).ok_or_else(|| {
+            match self.buffer_at(address) {
+                Some(buffer) => Error::InteriorPointer { address, start: buffer.address },
+                None => Error::UnknownPointer { address },
+            }
+        })
+    }
+
+    /// Ends a buffer. Of two threads that free it at once, one gets an error.
+    fn take(&self, home: &Lane, address: usize) -> Result<(Span, Extras)> {
+        let taken = home.lock().take(address, &self.totals);
+        taken.ok_or(Error::UnknownPointer { address })
+    }
+
+    /// **Blocking.** If it fails, the buffer is still live.
+    pub(super) fn free(&self, address: usize) -> Result<()> {
+        not_forked()?;
+        if address == 0 {
+            return Ok(());
+        }
+        let home = self.home_of(address)?;
+        self.synchronize()?;
+        let (span, mut extras) = self.take(&home, address)?;
+        extras.users.clear();
+        self.give(span.stamped(0), &self.central, extras.into_waits());
+        self.unpark();
+        self.shed(true);
+        Ok(())
+    }
+
+    /// Frees a buffer whose GPU work is unknown. Its memory is reused only after the next wait for the context.
+    pub(super) fn abandon(&self, address: usize) -> Result<()> {
+        not_forked()?;
+        let (span, extras) = self.take(&*self.home_of(address)?, address)?;
+        let stamp = self.unknown.lock().timeline.tick();
+        self.give(span.stamped(stamp), &self.unknown, extras.into_waits());
+        Ok(())
+    }
+
+    /// If it fails, the buffer is still live.
+    #[inline]
+    pub(super) fn free_on(&self, address: usize, On { stream, bound }: On<'_>) -> Result<()> {
+        not_forked()?;
+        if address == 0 {
+            return Ok(());
+        }
+        match (stream.capture(self.context())?, bound) {
+            (Capture::None, Some(lane)) => self.free_into(address, lane, stream),
+            (Capture::None, None) => self.free_bare(address, stream),
+            (capture, _) => self.free_captured(address, On { stream, bound }, capture),
+        }
+    }
+
+    #[inline(never)]
+    fn free_bare(&self, address: usize, stream: StreamRef<'_>) -> Result<()> {
+        self.free_into(address, &self.lane_of(stream)?, stream)
+    }
+
+    #[inline]
+    fn free_into(&self, address: usize, lane: &Arc<Lane>, stream: StreamRef<'_>) -> Result<()> {
+        let mut guard = lane.lock();
+        let state = &mut *guard;
+        let entry = match state.live.entry(address) {
+            Entry::Occupied(entry) if !entry.get().has_extras => entry,
+            _ => {
+                drop(guard);
+                return self.move_into(address, lane, stream);
+            }
+        };
+        let stamp = state.timeline.stamp(self.context(), stream)?;
+        let live = entry.remove();
+        state.count(-(live.bytes as isize), &self.totals);
+        state.heap.free(live.block, stamp);
+        let is_due = state.may_exceed(self.max_idle, &self.totals)
+            || (stamp % HOUSEKEEPING == 0 && self.any_leaving.load(Relaxed));
+        drop(guard);
+        if is_due {
+            self.shed(false);
+        }
+        Ok(())
+    }
+
+    /// Frees a buffer that another lane has, or that has more to wait for.
+    #[inline(never)]
+    fn move_into(&self, address: usize, lane: &Arc<Lane>, stream: StreamRef<'_>) -> Result<()> {
+        let home = self.home_of(address)?;
+        let stamp = lane.lock().timeline.stamp(self.context(), stream)?;
+        let (span, mut extras) = self.take(&home, address)?;
+        extras.users.retain(|user| !Arc::ptr_eq(user, lane));
+        if self.give(span.stamped(stamp), lane, extras.into_waits()) {
+            self.shed(false);
+        }
+        Ok(())
+    }
+
+    /// Nothing can be recorded now. Work from before the capture is covered by the stream's next event.
+    #[cold]
+    fn free_captured(&self, address: usize, on: On<'_>, capture: Capture) -> Result<()> {
+        let home = self.home_of(address)?;
+        let (id, graph) = (capture == Capture::Active).then(|| self.graph_of(on.stream)).transpose()?.unzip();
+        let (span, mut extras) = self.take(&home, address)?;
+        graph.into_iter().for_each(|wait| extras.wait_for(wait));
+        if id.is_some() && extras.born_in == id {
+            self.give(span.stamped(0), &self.central, extras.into_waits());
+        } else {
+            let lane = on.bound.cloned().unwrap_or_else(|| self.last_lane_of(on.stream));
+            let stamp = lane.lock().timeline.tick();
+            self.give(span.stamped(stamp), &lane, extras.into_waits());
+        }
+        Ok(())
+    }
+
+    /// Keeps a buffer's memory from being reused before `stream` has finished with it.
+    pub(super) fn mark_used(&self, address: usize, stream: StreamRef<'_>) -> Result<()> {
+        not_forked()?;
+        if address == 0 {
+            return Ok(());
+        }
+        self.home_of(address)?;
+        let context = self.context();
+        let wait = match stream.capture(context)? {
+            Capture::Active => self.graph_of(stream)?.1,
+            Capture::Barred => Wait::Stamp(self.unknown.clone(), self.unknown.lock().timeline.tick()),
+            Capture::None if stream.owner(context)? == context.raw() => {
+                let lane = self.lane_of(stream)?;
+                let mut state = lane.lock();
+                if state.timeline.is_bound() {
+                    drop(state);
+                    return self.annotate(address, |extras| {
+                        extras.users.retain(|user| !Arc::ptr_eq(user, &lane));
+                        extras.users.push(lane);
+                    });
+                }
+                let stamp = state.timeline.stamp(context, stream)?;
+                drop(state);
+                Wait::Stamp(lane, stamp)
+            }
+            Capture::None => {
+                let event = Event::new(&Context::of_stream(context, stream)?)?;
+                event.record(stream)?;
+                Wait::Event(event)
+            }
+        };
+        self.annotate(address, |extras| extras.wait_for(wait))
+    }
+
+    /// Keeps a buffer's memory from being reused while the graph that `stream` is capturing lives.
+    pub(super) fn tie_to_graph(&self, address: usize, stream: StreamRef<'_>) -> Result<()> {
+        not_forked()?;
+        if stream.capture(self.context())? != Capture::Active {
+            return Err(Error::invalid(
+                "this stream is not capturing, so there is no graph to tie to. Call this between the beginning and the end of the capture.",
+            ));
+        }
+        self.mark_used(address, stream)
+    }
+}

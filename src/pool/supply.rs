@@ -1,0 +1,341 @@
+//! Finding memory when a lane has none at hand.
+//!
+//! In order: the stream's own blocks, blocks known to be finished, growth, and only then waiting. Waiting comes
+//! last because a late event also covers NCCL kernels queued after the free, and can close a cycle between ranks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Inner;
+use super::lane::Lane;
+use super::options::Request;
+use super::placement::{Need, Span, UNIT};
+use crate::device::MemoryKind;
+use crate::memory::GRANULE;
+use crate::sync::Thread;
+use crate::sys::{Event, StreamRef};
+use crate::{Error, ErrorKind, Result};
+
+/// The least that a stream takes from the central lane, so that small buffers rarely need it.
+const REFILL: u32 = (GRANULE / UNIT) as u32;
+
+/// Tries a few times. An event on an idle stream takes some microseconds to finish, and growth takes hundreds.
+pub(super) fn briefly(mut is_done: impl FnMut() -> bool) -> bool {
+    (0..48).any(|_| is_done())
+}
+
+/// Who the memory is for.
+#[derive(Clone, Copy)]
+pub(super) enum Taker<'a> {
+    /// Any stream. It may wait for the context when memory is short.
+    Plain,
+    /// A graph, which may be launched on any stream. It never waits.
+    Capture,
+    /// One stream, which is not capturing.
+    Stream(&'a Arc<Lane>, StreamRef<'a>),
+}
+
+fn is_shortage(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::LimitReached)
+}
+
+/// One request's way through the pool.
+struct Search<'a> {
+    pool: &'a Inner,
+    home: &'a Arc<Lane>,
+    request: Request,
+}
+
+impl Inner {
+    /// Allocates from the taker's lane if it has a block at hand, and otherwise searches the pool.
+    #[inline]
+    pub(super) fn allocate(&self, request: Request, taker: Taker<'_>) -> Result<usize> {
+        let home = if let Taker::Stream(lane, _) = taker { lane } else { &self.central };
+        let mut state = home.lock();
+        match state.heap.find(request.need) {
+            Some(block) => Ok(state.place(block, request, &self.totals)),
+            None => {
+                drop(state);
+                Search { pool: self, home, request }.run(taker)
+            }
+        }
+    }
+
+    /// **Blocking.** Waits for every context that can use the memory, which finishes all stamps so far.
+    pub(super) fn synchronize(&self) -> Result<()> {
+        let stamp = |lane: Arc<Lane>| {
+            let clock = lane.lock().timeline.clock();
+            (lane, clock)
+        };
+        let stamps: Vec<_> = self.stream_lanes().into_iter().map(stamp).collect();
+        self.context().synchronize()?;
+        for &peer in &self.source.peers {
+            if self.context().cuda().primary_active(peer)? {
+                self.device.runtime.device(peer as usize)?.context().synchronize()?;
+            }
+        }
+        stamps.into_iter().for_each(|(lane, stamp)| lane.lock().timeline.finish(stamp));
+        Ok(())
+    }
+
+    /// Moves every block that is known to be finished to the central lane.
+    pub(super) fn collect_all(&self) {
+        self.unpark();
+        self.stream_lanes().iter().for_each(|lane| self.collect(lane, false));
+        self.drop_empty_lanes();
+    }
+
+    fn collect(&self, lane: &Lane, only_if_idle: bool) {
+        let spans = {
+            let mut state = lane.lock();
+            if state.heap.free_blocks().next().is_none() {
+                return;
+            }
+            let clock = state.timeline.clock();
+            if !state.timeline.poll(self.context(), clock) && only_if_idle {
+                return;
+            }
+            let finished = state.timeline.finished();
+            state.heap.drain(finished)
+        };
+        let mut central = self.central.lock();
+        spans.into_iter().for_each(|span| central.heap.add(span.stamped(0)));
+        central.tell_idle(&self.totals);
+    }
+
+    /// Gives the driver all that is idle and finished.
+    fn release_idle(&self, kept_too: bool, may_block: bool) {
+        self.collect_all();
+        self.dismiss_idle(0, kept_too);
+        self.release_leaving(may_block);
+    }
+}
+
+impl Search<'_> {
+    #[inline(never)]
+    fn run(&self, taker: Taker<'_>) -> Result<usize> {
+        let pool = self.pool;
+        pool.context().check()?;
+        self.refuse_the_hopeless()?;
+        loop {
+            let activity = || {
+                let chunks = pool.chunks.lock();
+                (chunks.created, chunks.in_flight)
+            };
+            let (created, _) = activity();
+            let error = match self.attempt(taker) {
+                Err(error) if is_shortage(&error) => error,
+                result => return result,
+            };
+            // The memory may be in a chunk that another thread is just adding or releasing.
+            match activity() {
+                (_, 1..) if Thread::current().may_wait() && !matches!(taker, Taker::Capture) => {
+                    std::thread::sleep(Duration::from_micros(100));
+                }
+                (now, 0) if now != created => {}
+                _ if error.kind() == ErrorKind::OutOfMemory => return Err(self.out_of_memory()),
+                _ => return Err(error),
+            }
+        }
+    }
+
+    fn out_of_memory(&self) -> Error {
+        let device_free = self.pool.context().memory_info().map_or(0, |(free, _)| free);
+        Error::OutOfMemory { requested: self.request.bytes, device_free }
+    }
+
+    /// What can never fit should not cost the pool its idle chunks.
+    fn refuse_the_hopeless(&self) -> Result<()> {
+        let (pool, requested) = (self.pool, self.request.bytes);
+        if let Some(limit) = pool.options.limit.filter(|&limit| requested > limit) {
+            return Err(Error::LimitReached { requested, limit, reserved: pool.chunks.lock().reserved });
+        }
+        if requested > pool.device_bytes && pool.source.template.kind != MemoryKind::HostVmm {
+            return Err(self.out_of_memory());
+        }
+        Ok(())
+    }
+
+    fn attempt(&self, taker: Taker<'_>) -> Result<usize> {
+        let pool = self.pool;
+        pool.unpark();
+        if let Some(address) = self.at_hand().or_else(|| self.finished_elsewhere()) {
+            return Ok(address);
+        }
+        let shortage = match self.grow(matches!(taker, Taker::Plain)) {
+            Err(error) if is_shortage(&error) => error,
+            result => return result,
+        };
+        tracing::debug!(pool = pool.id, %shortage, "taking memory back");
+        let may_block = !matches!(taker, Taker::Capture);
+        pool.recall_leaving();
+        pool.collect_all();
+        if let Some(address) = self.at_hand() {
+            return Ok(address);
+        }
+        if shortage.kind() == ErrorKind::OutOfMemory {
+            pool.device.runtime.sweep()?;
+            for other in pool.device.runtime.pools().iter().filter(|other| other.id != pool.id) {
+                if other.context().ordinal() == pool.context().ordinal() {
+                    other.release_idle(false, may_block);
+                }
+            }
+        }
+        pool.release_idle(true, may_block);
+        let shortage = match self.grow(may_block) {
+            Err(error) if is_shortage(&error) => error,
+            result => return result,
+        };
+        pool.recall_leaving();
+        match taker {
+            Taker::Capture => return Err(shortage),
+            Taker::Plain => pool.synchronize()?,
+            Taker::Stream(_, stream) => {
+                if let Some(address) = self.after_other_streams(stream)? {
+                    return Ok(address);
+                }
+                if self.home.lock().heap.idle_bytes() == 0 {
+                    return Err(shortage);
+                }
+                // Only releasing chunks can help now, and for that their work must have finished.
+                let stamp = self.home.lock().timeline.clock();
+                let event = Event::new(pool.context())?;
+                event.record(stream)?;
+                event.synchronize()?;
+                self.home.lock().timeline.finish(stamp);
+            }
+        }
+        pool.collect_all();
+        if let Some(address) = self.at_hand() {
+            return Ok(address);
+        }
+        pool.release_idle(true, true);
+        self.grow(true)
+    }
+
+    fn need(&self) -> Need {
+        self.request.need
+    }
+
+    /// Adds spans to the home lane and tries it.
+    fn place_with(&self, spans: impl IntoIterator<Item = Span>, stamp: u64) -> Option<usize> {
+        let mut state = self.home.lock();
+        spans.into_iter().for_each(|span| state.heap.add(span.stamped(stamp)));
+        state.place_anywhere(self.request, &self.pool.totals)
+    }
+
+    fn grow(&self, may_block: bool) -> Result<usize> {
+        let span = self.pool.grow(self.need(), self.home, may_block)?;
+        let mut state = self.home.lock();
+        state.heap.add(span);
+        let block = state.heap.idle_block(span.chunk.number).expect("the chunk was just added");
+        Ok(state.place(block, self.request, &self.pool.totals))
+    }
+
+    /// From the home lane, the central lane, or a block of each that lie side by side.
+    fn at_hand(&self) -> Option<usize> {
+        let own = self.place_with(None, 0);
+        let central = &self.pool.central;
+        if own.is_some() || Arc::ptr_eq(self.home, central) {
+            return own;
+        }
+        let mut state = central.lock();
+        if let Some(block) = state.heap.search(self.need(), 0) {
+            let span = state.heap.remove_front(block, self.need(), REFILL);
+            drop(state);
+            return self.place_with([span], 0);
+        }
+        let spans: Vec<_> = state.heap.free_blocks().map(|block| state.heap.span(block)).collect();
+        drop(state);
+        let span = {
+            let home = self.home.lock();
+            spans.into_iter().find(|&span| home.heap.joined_units(span) >= self.need().units)?
+        };
+        let mut state = central.lock();
+        let block = state.heap.free_blocks().find(|&block| state.heap.span(block) == span)?;
+        state.heap.remove(block);
+        drop(state);
+        self.place_with([span], 0)
+    }
+
+    /// From other streams, without waiting. A busy stream loses only the block that is needed, or the two would
+    /// keep taking each other's memory.
+    fn finished_elsewhere(&self) -> Option<usize> {
+        let pool = self.pool;
+        let mut others = pool.stream_lanes();
+        others.retain(|lane| !Arc::ptr_eq(lane, self.home));
+        let mut candidates: Vec<_> = others.iter().collect();
+        let mut found = None;
+        briefly(|| {
+            candidates.retain(|lane| {
+                let mut state = lane.lock();
+                let Some(block) = state.heap.search(self.need(), u64::MAX).filter(|_| found.is_none()) else {
+                    return false;
+                };
+                let stamp = state.heap.span(block).stamp;
+                state.timeline.poll(pool.context(), stamp);
+                let block = state.heap.search(self.need(), state.timeline.finished());
+                found = block.map(|block| state.heap.remove_front(block, self.need(), REFILL));
+                true
+            });
+            found.is_some() || candidates.is_empty()
+        });
+        if found.is_some() {
+            return self.place_with(found, 0);
+        }
+        others.iter().for_each(|lane| pool.collect(lane, true));
+        drop(others);
+        pool.drop_empty_lanes();
+        self.at_hand()
+    }
+
+    /// Makes the stream wait for others and takes their blocks: one block if that is enough, and otherwise all.
+    fn after_other_streams(&self, stream: StreamRef<'_>) -> Result<Option<usize>> {
+        let (pool, context) = (self.pool, self.pool.context());
+        // Each span is taken only once the wait for it is queued, and our next event comes after that wait.
+        let adopt = |spans: Vec<Span>| -> Result<Option<usize>> {
+            let mut state = self.home.lock();
+            let stamp = state.timeline.stamp(context, stream);
+            let fallback = state.timeline.clock() + 1;
+            if stamp.is_err() {
+                state.timeline.tick();
+            }
+            spans
+                .into_iter()
+                .for_each(|span| state.heap.add(span.stamped(*stamp.as_ref().unwrap_or(&fallback))));
+            stamp.map(|_| state.place_anywhere(self.request, &pool.totals))
+        };
+        let mut others = pool.stream_lanes();
+        others.retain(|lane| !Arc::ptr_eq(lane, self.home));
+        for take_all in [false, true] {
+            for lane in &others {
+                let mut state = lane.lock();
+                let stamp = match state.heap.search(self.need(), u64::MAX) {
+                    Some(block) if !take_all => Some(state.heap.span(block).stamp),
+                    _ if take_all => state.heap.free_blocks().map(|block| state.heap.span(block).stamp).max(),
+                    _ => None,
+                };
+                let Some(stamp) = stamp else { continue };
+                let ordered = state.timeline.order_before(context, stamp, stream)?;
+                let spans = match state.heap.search(self.need(), ordered) {
+                    _ if take_all => state.heap.drain(ordered),
+                    block => block
+                        .map(|block| state.heap.remove_front(block, self.need(), REFILL))
+                        .into_iter()
+                        .collect(),
+                };
+                drop(state);
+                if let Some(address) = adopt(spans)? {
+                    return Ok(Some(address));
+                }
+            }
+        }
+        while let Some(span) = pool.take_parked(stream)? {
+            if let Some(address) = adopt(vec![span])? {
+                return Ok(Some(address));
+            }
+        }
+        let central = pool.central.lock().heap.drain(0);
+        Ok(self.place_with(central, 0))
+    }
+}

@@ -1,0 +1,132 @@
+//! A runtime's regions, buffers and registrations at one moment, as versioned JSON.
+
+use serde::{Deserialize, Serialize};
+
+use crate::sys::not_forked;
+use crate::{
+    BufferInfo, ChunkInfo, Error, PointerInfo, PoolInfo, PoolStats, RegistrarStats, RegistrationInfo, Result,
+    Runtime,
+};
+
+/// Everything that a runtime holds. Each part is consistent in itself; other threads may act between parts.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The version of the JSON format. Later releases read all earlier versions.
+    pub version: u32,
+    /// Whether the driver is the simulator.
+    pub simulated: bool,
+    /// The pools, oldest first.
+    pub pools: Vec<PoolSnapshot>,
+    /// The open registrars, oldest first.
+    pub registrars: Vec<RegistrarSnapshot>,
+    /// The regions in the cache, by address. Foreign ones may have been freed since they were last checked.
+    pub regions: Vec<RegionSnapshot>,
+}
+
+/// A pool in a [`Snapshot`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PoolSnapshot {
+    /// What it is.
+    pub info: PoolInfo,
+    /// What it holds and has done.
+    pub stats: PoolStats,
+    /// Its chunks.
+    pub chunks: Vec<ChunkInfo>,
+    /// Its live buffers.
+    pub buffers: Vec<BufferInfo>,
+}
+
+/// A registrar in a [`Snapshot`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RegistrarSnapshot {
+    /// Its id.
+    pub id: u64,
+    /// Its name.
+    pub name: String,
+    /// Why registering has no effect, if it has none.
+    pub fallback: Option<String>,
+    /// What it holds and has done.
+    pub stats: RegistrarStats,
+}
+
+/// A region in a [`Snapshot`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RegionSnapshot {
+    /// What it is.
+    pub info: PointerInfo,
+    /// The id of the pool that it is or was a chunk of.
+    pub pool: Option<u64>,
+    /// Its registrations.
+    pub registrations: Vec<RegistrationInfo>,
+}
+
+impl Snapshot {
+    /// The version that this release writes.
+    pub const VERSION: u32 = 1;
+
+    /// The snapshot as JSON.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("plain data always serialises")
+    }
+
+    /// Reads what this or an earlier release wrote.
+    pub fn from_json(json: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let json = json.trim_start_matches('\u{feff}');
+        let damaged =
+            |error| Error::invalid(format!("this is not a whole dunnage snapshot: {error}. Take a new one."));
+        match serde_json::from_str::<Header>(json).map_err(damaged)?.version {
+            1..=Self::VERSION => serde_json::from_str(json).map_err(damaged),
+            version => Err(Error::invalid(format!(
+                "this snapshot has format version {version}, and this dunnage reads up to {}. Upgrade dunnage.",
+                Self::VERSION
+            ))),
+        }
+    }
+}
+
+impl Runtime {
+    /// Everything that this runtime holds.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        not_forked()?;
+        let cache = &self.0.cache;
+        let pools = self.pools().into_iter().map(|pool| PoolSnapshot {
+            info: pool.info(),
+            stats: pool.stats(),
+            chunks: pool.chunk_list(),
+            buffers: pool.buffers(),
+        });
+        let registrars = cache.clients().into_iter().map(|client| RegistrarSnapshot {
+            id: client.id,
+            name: client.name.clone(),
+            fallback: client.backend.fallback(),
+            stats: cache.stats(&client),
+        });
+        let regions = cache.all_regions().into_iter().map(|(seen, registrations)| RegionSnapshot {
+            info: seen.info,
+            pool: (seen.owner != 0).then_some(seen.owner),
+            registrations,
+        });
+        Ok(Snapshot {
+            version: Snapshot::VERSION,
+            simulated: self.cuda().is_simulated(),
+            pools: pools.collect(),
+            registrars: registrars.collect(),
+            regions: regions.collect(),
+        })
+    }
+
+    /// For tests and fuzzers: panics if the cache's or a pool's books are unsound. No other thread may be using them.
+    #[doc(hidden)]
+    pub fn check_invariants(&self) {
+        self.0.cache.check_invariants();
+        self.pools().iter().for_each(|pool| pool.check_invariants());
+    }
+}
