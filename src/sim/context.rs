@@ -227,7 +227,11 @@ impl Contexts for Driver {
     }
 
     fn context_device(&self) -> CudaResult<i32> {
-        self.call("cuCtxGetDevice", |call| call.current_device())
+        self.call("cuCtxGetDevice", |call| {
+            // It answers for a primary context that was reset, too.
+            let context = call.thread().contexts.last().copied().unwrap_or(0);
+            Ok(call.context(context)?.device)
+        })
     }
 
     fn context_set_limit(&self, limit: i32, _value: usize) -> CudaResult {

@@ -131,6 +131,7 @@ impl State {
     pub(super) fn allocate_async(&mut self, bytes: usize, stream: RawStream) -> Outcome<usize> {
         let stream = self.stream(stream)?;
         self.not_captured(stream)?;
+        self.unsafe_in_capture()?;
         if bytes == 0 {
             return Ok(0);
         }
@@ -150,6 +151,7 @@ impl State {
     pub(super) fn free_async(&mut self, base: usize, stream: RawStream) -> Outcome {
         let stream = self.stream(stream)?;
         self.not_captured(stream)?;
+        self.unsafe_in_capture()?;
         if base == 0 {
             return Ok(());
         }
@@ -167,7 +169,6 @@ impl State {
 impl Call<'_> {
     /// Frees an allocation of one of these kinds, after waiting for its context if it has one.
     pub(in crate::sim) fn free(&mut self, base: usize, kinds: &[Kind]) -> Outcome {
-        self.current()?;
         self.unsafe_in_capture()?;
         let &mut Region { id, context, .. } = self.allocation(base, kinds)?;
         if context != 0 {

@@ -109,7 +109,7 @@ impl Memory for Driver {
     }
 
     unsafe fn properties(&self, physical: RawPhysical) -> CudaResult<AllocationProp> {
-        self.call("cuMemGetAllocationPropertiesFromHandle", |call| Ok(call.physical(physical)?.prop))
+        self.call("cuMemGetAllocationPropertiesFromHandle", |call| Ok(call.physical(physical)?.reported()))
     }
 
     unsafe fn export_fd(&self, physical: RawPhysical) -> CudaResult<OwnedFd> {
@@ -147,7 +147,10 @@ impl Memory for Driver {
     fn address_range(&self, address: usize) -> CudaResult<(usize, usize)> {
         self.call("cuMemGetAddressRange", |call| {
             call.current()?;
-            call.memory.region(address).map(|region| (region.base, region.bytes)).ok_or(E::NOT_FOUND)
+            let region = call.memory.region(address).ok_or(E::NOT_FOUND)?;
+            // The driver gives a null base for host NUMA memory.
+            let host_numa = region.kind == Kind::Mapped && !region.on_device();
+            Ok((if host_numa { 0 } else { region.base }, region.bytes))
         })
     }
 }

@@ -162,8 +162,14 @@ impl MemoryTable {
     }
 
     fn attributes(&self, address: usize) -> PointerAttributes {
-        let Some(region) = self.region(address) else { return PointerAttributes::default() };
-        let range = self.reservation(address).unwrap_or(region.range());
+        /// `CU_DEVICE_INVALID`.
+        const NO_DEVICE: i32 = -2;
+        let region = self.region(address);
+        let range = self.reservation(address).or(region.map(Region::range)).unwrap_or_default();
+        let (range_start, range_size) = (range.start, range.len());
+        let Some(region) = region else {
+            return PointerAttributes { device: NO_DEVICE, range_start, range_size, ..Default::default() };
+        };
         PointerAttributes {
             context: RawContext(region.context),
             memory_type: if region.on_device() { abi::MEMORY_DEVICE } else { abi::MEMORY_HOST },
@@ -171,8 +177,8 @@ impl MemoryTable {
             managed: region.kind == Kind::Managed,
             device: region.device,
             legacy_ipc: region.kind == Kind::Device,
-            range_start: range.start,
-            range_size: range.len(),
+            range_start,
+            range_size,
             handle_types: region.physical.as_ref().map_or(0, |(physical, _)| physical.prop.handle_types),
             rdma: region.rdma(),
             mempool: if region.kind == Kind::Pool { (9 << 32) + region.device as usize * 16 } else { 0 },

@@ -203,15 +203,16 @@ impl State {
         if handle_type == abi::HANDLE_FABRIC {
             self.fabric()?;
         }
+        let refused = if handle_type == abi::HANDLE_FABRIC { E::INVALID_VALUE } else { E::UNKNOWN };
         let (file, label) = held.map_err(|error| match error.raw_os_error() {
             Some(libc::EMFILE | libc::ENFILE) => E::OPERATING_SYSTEM,
-            _ => E::INVALID_VALUE,
+            _ => refused,
         })?;
         let reachable = match handle_type {
             abi::HANDLE_FABRIC => label.fabric_domain() == self.profile.fabric_domain,
             _ => label.host() == self.profile.host,
         };
-        require(reachable && label.prop().handle_types & handle_type != 0, E::INVALID_VALUE)?;
+        require(reachable && label.prop().handle_types & handle_type != 0, refused)?;
         let physical = Physical::imported(self.new_id(), file, label);
         Ok(self.hand_out(physical))
     }

@@ -87,11 +87,15 @@ impl State {
         self.graphs.captures.get(&self.streams.by_id[&stream].captured.as_ref()?.capture)
     }
 
+    /// Fails, and invalidates them, if a use of this stream would synchronise with captures.
+    pub(super) fn not_barred(&mut self, stream: u64) -> Outcome {
+        let implicit = self.implicit_captures(stream);
+        self.break_captures(|capture| implicit.contains(&capture.id)).map_err(|_| E::STREAM_CAPTURE_IMPLICIT)
+    }
+
     /// The capture that new work on this stream goes into. It fails where no work may be queued.
     pub(in crate::sim) fn capturing(&mut self, stream: u64) -> Outcome<Option<u64>> {
-        let implicit = self.implicit_captures(stream);
-        self.break_captures(|capture| implicit.contains(&capture.id))
-            .map_err(|_| E::STREAM_CAPTURE_IMPLICIT)?;
+        self.not_barred(stream)?;
         let capture = self.capture_of(stream);
         require(capture.is_none_or(|capture| capture.valid), E::STREAM_CAPTURE_INVALIDATED)?;
         Ok(capture.map(|capture| capture.id))

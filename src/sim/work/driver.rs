@@ -50,7 +50,9 @@ impl Streams for Driver {
     }
 
     unsafe fn stream_context(&self, stream: RawStream) -> CudaResult<RawContext> {
-        self.on_stream("cuStreamGetCtx", stream, |call, stream| Ok(RawContext(call.streams.context(stream))))
+        self.on_stream("cuStreamGetCtx", stream, |call, stream| {
+            call.not_barred(stream).map(|()| RawContext(call.streams.context(stream)))
+        })
     }
 
     unsafe fn stream_wait(&self, stream: RawStream, event: RawEvent) -> CudaResult {

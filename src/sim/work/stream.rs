@@ -27,6 +27,7 @@ pub(super) struct Stream {
 
 pub(super) struct Event {
     context: usize,
+    recorded: bool,
     /// The work that it stands for.
     tail: Vec<Ticket>,
     captured: Option<Position>,
@@ -167,7 +168,12 @@ impl State {
 
     pub(super) fn create_event(&mut self) -> Outcome<RawEvent> {
         let context = self.current()?;
-        Ok(RawEvent(self.streams.events.insert(Event { context, tail: Vec::new(), captured: None })))
+        Ok(RawEvent(self.streams.events.insert(Event {
+            context,
+            recorded: false,
+            tail: Vec::new(),
+            captured: None,
+        })))
     }
 
     fn event(&mut self, RawEvent(handle): RawEvent) -> Outcome<&mut Event> {
@@ -189,13 +195,15 @@ impl State {
         require(self.event(event)?.context == context, E::INVALID_HANDLE)?;
         let tail = if self.capturing(stream)?.is_some() { Vec::new() } else { self.order_after(stream) };
         let captured = self.streams.get(stream).captured.clone();
-        *self.event(event)? = Event { context, tail, captured };
+        *self.event(event)? = Event { context, recorded: true, tail, captured };
         Ok(())
     }
 
     pub(super) fn wait_event(&mut self, stream: RawStream, event: RawEvent) -> Outcome {
         let stream = self.stream(stream)?;
-        let Event { tail, captured, .. } = self.event(event)?;
+        let Event { recorded: true, tail, captured, .. } = self.event(event)? else {
+            return self.capturing(stream).map(drop);
+        };
         let (tail, captured) = (tail.clone(), captured.clone());
         if self.capturing(stream)?.is_some() || captured.is_some() {
             return self.join_capture(stream, captured);

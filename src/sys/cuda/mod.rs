@@ -32,7 +32,8 @@ pub trait Cuda: Contexts + Memory + Streams {}
 
 impl<T: Contexts + Memory + Streams> Cuda for T {}
 
-/// What `cuPointerGetAttributes` says of an address. For plain host memory, every number is zero.
+/// What `cuPointerGetAttributes` says of an address. For plain host memory, all but `device` is zero; an
+/// address that is reserved and not mapped also has its range.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PointerAttributes {
@@ -160,7 +161,7 @@ pub trait Memory: super::sealed::Sealed + Send + Sync {
     unsafe fn set_access(&self, address: usize, bytes: usize, from: &[Location]) -> CudaResult;
     /// `cuMemRetainAllocationHandle`. It fails on anything but VMM memory.
     fn retain(&self, address: usize) -> CudaResult<RawPhysical>;
-    /// `cuMemGetAllocationPropertiesFromHandle`.
+    /// `cuMemGetAllocationPropertiesFromHandle`. An import has no handle types and no RDMA flag.
     unsafe fn properties(&self, physical: RawPhysical) -> CudaResult<AllocationProp>;
     /// `cuMemExportToShareableHandle`, as a POSIX descriptor.
     unsafe fn export_fd(&self, physical: RawPhysical) -> CudaResult<OwnedFd>;
@@ -176,7 +177,8 @@ pub trait Memory: super::sealed::Sealed + Send + Sync {
     fn buffer_id(&self, address: usize) -> CudaResult<u64>;
     /// `cuPointerGetAttributes`.
     fn pointer_attributes(&self, address: usize) -> CudaResult<PointerAttributes>;
-    /// `cuMemGetAddressRange`: the base and size of one allocation or one mapping.
+    /// `cuMemGetAddressRange`: the base and size of one allocation or one mapping. For host NUMA memory the
+    /// base is zero.
     fn address_range(&self, address: usize) -> CudaResult<(usize, usize)>;
 }
 
