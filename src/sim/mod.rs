@@ -37,7 +37,7 @@ pub use usage::Usage;
 use crate::sys::cuda::{CudaResult, RawStream};
 use crate::sys::nccl::RawComm;
 use crate::sys::sealed::Sealed;
-use crate::sys::{Cuda, GdrApi, NcclApi, Platform};
+use crate::sys::{Cuda, GdrApi, NcclApi, Platform, not_forked, watch_forks};
 use crate::{Error, Result};
 use state::{Driver, Shared};
 use work::Work;
@@ -166,6 +166,8 @@ impl Sealed for Sim {}
 
 impl Platform for Sim {
     fn cuda(&self) -> Result<Arc<dyn Cuda>> {
+        not_forked()?;
+        watch_forks();
         Ok(Arc::new(Driver(self.0.clone())))
     }
 

@@ -8,7 +8,7 @@ use crate::{Error, Result};
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 /// Starts watching. Children forked before the first call are unaffected.
-pub(super) fn watch() {
+pub(crate) fn watch() {
     extern "C" fn in_child() {
         FORKED.store(true, Ordering::Relaxed);
     }

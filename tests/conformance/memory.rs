@@ -80,16 +80,16 @@ fn a_mapping_is_one_whole_handle(rig: &Rig) {
     }
 }
 
-fn unmapping_a_hole_fails(rig: &Rig) {
+fn unmapping_skips_holes(rig: &Rig) {
     let (facts, cuda, bytes) = (Facts::default(), &*rig.cuda, 2 * PAGE);
     let (physical, base) = (cuda.create(PAGE, &prop(0)).unwrap(), cuda.address_reserve(bytes, 0, 0).unwrap());
     // SAFETY: the handle and the range are ours, and no work uses them.
     unsafe {
-        facts.code("nothing mapped", cuda.unmap(base, PAGE), E::INVALID_VALUE);
+        facts.code("nothing mapped", cuda.unmap(base, PAGE), 0);
         cuda.map(base, PAGE, 0, physical).and(cuda.release(physical)).unwrap();
-        facts.code("a mapping and a hole", cuda.unmap(base, bytes), E::INVALID_VALUE);
-        facts.code("the mapping's id afterwards", cuda.buffer_id(base), 0);
-        cuda.unmap(base, PAGE).and(cuda.address_free(base, bytes)).unwrap();
+        facts.code("a mapping and a hole", cuda.unmap(base, bytes), 0);
+        facts.code("the mapping's id afterwards", cuda.buffer_id(base), E::INVALID_VALUE);
+        cuda.address_free(base, bytes).unwrap();
     }
 }
 
@@ -116,7 +116,7 @@ fn memory_returns_with_its_last_holder(rig: &Rig) {
     facts.equal("held by a retained handle", taken(), 1);
     // SAFETY: the handles and the range are ours, and all copies have finished before they go.
     unsafe {
-        let (rdma, fd) = (cuda.properties(physical).unwrap().rdma != 0, cuda.export_fd(physical).unwrap());
+        let fd = cuda.export_fd(physical).unwrap();
         cuda.release(physical).unwrap();
         facts.equal("held by a descriptor", taken(), 1);
         let imported = cuda.import_fd(fd.as_fd()).unwrap();
@@ -134,7 +134,7 @@ fn memory_returns_with_its_last_holder(rig: &Rig) {
         facts.gives(
             "its handle types, RDMA and device",
             cuda.pointer_attributes(base).map(|it| (it.handle_types, it.rdma, it.device)),
-            Ok((0, rdma, 0)),
+            Ok((0, false, 0)),
         );
         facts.equal("its contents", rig.read(base + bytes - 4, 4), vec![5; 4]);
         cuda.unmap(base, bytes).and(cuda.address_free(base, bytes)).unwrap();
@@ -166,7 +166,7 @@ fn host_numa_memory_is_open_to_the_cpu(rig: &Rig) {
 crate::on_both!(
     bad_sizes_are_refused,
     a_mapping_is_one_whole_handle,
-    unmapping_a_hole_fails,
+    unmapping_skips_holes,
     fabric_works_or_is_refused,
     memory_returns_with_its_last_holder,
     dma_buf_takes_whole_pages,

@@ -133,6 +133,37 @@ fn a_stale_record_gives_wrong_data(rig: &Rig) {
     );
 }
 
+fn an_exchange_is_captured(rig: &Rig) {
+    rig.ranks(2, |rank| {
+        let (nccl, memory) = (&*rank.nccl, Vmm::new(&rank.context, 2 * MIB));
+        let (from, to) = (memory.address, memory.address + MIB);
+        // The first exchange makes the connections, outside any capture.
+        rank.exchange(from, to, MIB);
+        let mut handle = 0;
+        // SAFETY: the communicator is this thread's, and the graph keeps its record.
+        let graph = rig.capture(&rank.stream, || unsafe {
+            rank.barrier();
+            nccl.deregister(rank.comm, nccl.register(rank.comm, from, memory.bytes).unwrap()).unwrap();
+            handle = nccl.register(rank.comm, from, memory.bytes).unwrap();
+            rank.queue_exchange(from, to, MIB);
+            rank.barrier();
+        });
+        rank.barrier();
+        // SAFETY: as above.
+        unsafe { nccl.deregister(rank.comm, handle) }.unwrap();
+        let executable = graph.instantiate();
+        for round in [10, 20] {
+            rig.write(from, &vec![round + rank.index as u8; MIB]);
+            rank.barrier();
+            executable.launch(&rank.stream);
+            rank.stream.synchronize().unwrap();
+            rank.barrier();
+            assert!(rig.read(to, MIB) == vec![round + 1 - rank.index as u8; MIB]);
+        }
+        rank.barrier();
+    });
+}
+
 fn a_window_carries_transfers(rig: &Rig) {
     rig.ranks(2, |rank| {
         let (nccl, memory) = (&*rank.nccl, Vmm::new(&rank.context, 2 * MIB));
@@ -154,5 +185,6 @@ crate::on_both_with_ranks!(
     ranks_exchange_gather_and_split,
     a_rank_that_does_not_wait_still_sends,
     a_stale_record_gives_wrong_data,
+    an_exchange_is_captured,
     a_window_carries_transfers
 );

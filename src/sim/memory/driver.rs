@@ -109,7 +109,7 @@ impl Memory for Driver {
     }
 
     unsafe fn properties(&self, physical: RawPhysical) -> CudaResult<AllocationProp> {
-        self.call("cuMemGetAllocationPropertiesFromHandle", |call| Ok(call.physical(physical)?.reported()))
+        self.call("cuMemGetAllocationPropertiesFromHandle", |call| Ok(call.physical(physical)?.prop))
     }
 
     unsafe fn export_fd(&self, physical: RawPhysical) -> CudaResult<OwnedFd> {

@@ -102,14 +102,9 @@ impl Physical {
 
     pub(super) fn imported(id: u64, file: File, label: Label) -> Arc<Self> {
         let store = Mutex::new(Store { file: Some((file, label)), ..Store::default() });
-        // An import cannot be exported again.
-        let prop = AllocationProp { handle_types: 0, ..label.prop() };
+        // To the driver, an import has no handle types and is not for RDMA.
+        let prop = AllocationProp::new(label.prop().location, 0, false);
         Arc::new(Self { id, bytes: label.bytes(), prop, ledger: None, store })
-    }
-
-    /// The properties that the driver tells, which for an import lack the RDMA flag.
-    pub(super) fn reported(&self) -> AllocationProp {
-        AllocationProp { rdma: if self.ledger.is_some() { self.prop.rdma } else { 0 }, ..self.prop }
     }
 
     pub(in crate::sim) fn on_device(&self) -> bool {

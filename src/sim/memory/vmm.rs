@@ -140,8 +140,24 @@ impl State {
     }
 
     pub(in crate::sim) fn unmap(&mut self, base: usize, bytes: usize) -> Outcome {
-        let mappings = self.mappings(base, bytes)?;
-        self.revoke_pins(&(base..base + bytes));
+        let range = base..base.checked_add(bytes).ok_or(E::INVALID_VALUE)?;
+        whole(bytes)?;
+        // The range may have holes, but lies in reservations and cuts no mapping.
+        require(
+            [base, range.end - 1].iter().all(|&at| self.memory.reservation(at).is_some()),
+            E::INVALID_VALUE,
+        )?;
+        let cuts = |at| self.memory.region(at).is_some_and(|region| region.base != at);
+        let inside = self
+            .memory
+            .regions
+            .range(range.clone())
+            .map(|(&base, region)| (region.kind == Kind::Mapped).then_some(base));
+        let mappings: Vec<_> = inside
+            .collect::<Option<_>>()
+            .filter(|_| !cuts(base) && !cuts(range.end))
+            .ok_or(E::INVALID_VALUE)?;
+        self.revoke_pins(&range);
         for base in mappings {
             if let Some(region) = self.remove_region(base).filter(|region| !region.on_device()) {
                 // SAFETY: the mapping lay in our address space, and the program has given it up.

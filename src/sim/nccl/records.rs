@@ -88,14 +88,17 @@ impl NcclTable {
         records.any(|(_, record)| record.id > region && overlap(&record.asked, range))
     }
 
+    /// The handle and id of the first record that contains a range and passes `test`.
     pub(super) fn record_over(
         &self,
         comm: u64,
         range: &Range<usize>,
         test: fn(&Record) -> bool,
-    ) -> Option<usize> {
+    ) -> Option<(usize, u64)> {
         let contains = |record: &Record| record.pages.start <= range.start && range.end <= record.pages.end;
-        self.records_at(comm, range).find(|(_, record)| contains(record) && test(record)).map(|found| found.0)
+        self.records_at(comm, range)
+            .find(|(_, record)| contains(record) && test(record))
+            .map(|(handle, record)| (handle, record.id))
     }
 
     /// Adds or drops a captured transfer's reference, unless the communicator is gone.
@@ -152,7 +155,7 @@ impl State {
                 return Ok(0);
             }
         }
-        let Some(handle) = self.nccl.record_over(comm, &range, |record| !record.window) else {
+        let Some((handle, _)) = self.nccl.record_over(comm, &range, |record| !record.window) else {
             return self.add_record(comm, range, None);
         };
         self.nccl.records.get_mut(handle).ok_or(E::INTERNAL)?.local += 1;
@@ -168,13 +171,18 @@ impl State {
         let context = self.comm(comm)?.context;
         self.set_current(context);
         let record = self.nccl.records.get_mut(handle);
-        match record.filter(|record| (record.comm, record.window) == (comm, window) && record.local > 0) {
-            Some(record) => record.local -= 1,
+        let id = match record
+            .filter(|record| (record.comm, record.window) == (comm, window) && record.local > 0)
+        {
+            Some(record) => {
+                record.local -= 1;
+                record.id
+            }
             None => {
                 return Err(self.dead(E::INVALID_USAGE, if window { "window" } else { "record" }, handle));
             }
-        }
-        let uses = |work: &Work| work.legs().iter().any(|leg| leg.uses_record(comm, handle));
+        };
+        let uses = |work: &Work| work.legs().iter().any(|leg| leg.uses_record(id));
         if self.nccl.drop_unreferenced(handle) && !self.queue.select(|pending| uses(&pending.work)).is_empty()
         {
             self.breach("queued NCCL work still uses the record");

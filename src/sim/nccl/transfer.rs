@@ -18,7 +18,8 @@ const ALWAYS_STAGED: usize = 16 << 10;
 
 struct Buffer {
     range: Range<usize>,
-    record: Option<usize>,
+    /// The handle and id of the record that covered it when it was queued.
+    record: Option<(usize, u64)>,
     /// What zero copy moves, whatever is mapped at the address by now.
     through: Option<Bound>,
 }
@@ -40,8 +41,8 @@ impl Leg {
         self.buffers().any(|buffer| overlap(&buffer.range, range))
     }
 
-    pub(super) fn uses_record(&self, comm: u64, handle: usize) -> bool {
-        self.comm == comm && self.buffers().any(|buffer| buffer.record == Some(handle))
+    pub(super) fn uses_record(&self, id: u64) -> bool {
+        self.buffers().any(|buffer| buffer.record.is_some_and(|record| record.1 == id))
     }
 
     fn zero_copy(&self) -> bool {
@@ -164,7 +165,7 @@ impl State {
         for buffer in leg.send.iter_mut().chain(&mut leg.receive) {
             buffer.record = self.nccl.record_over(leg.comm, &buffer.range, |_| true);
             let record = buffer.record.filter(|_| direct && buffer.range.len() > ALWAYS_STAGED);
-            buffer.through = record.and_then(|record| self.bind(record, &buffer.range));
+            buffer.through = record.and_then(|(handle, _)| self.bind(handle, &buffer.range));
         }
         Ok(leg)
     }
@@ -172,8 +173,8 @@ impl State {
     /// Adds or drops the references of captured work to its records.
     pub(in crate::sim) fn count_captured(&mut self, legs: &[Leg], change: isize) {
         for leg in legs {
-            for record in leg.buffers().filter_map(|buffer| buffer.record) {
-                self.nccl.count_captured(leg.comm, record, change);
+            for (handle, _) in leg.buffers().filter_map(|buffer| buffer.record) {
+                self.nccl.count_captured(leg.comm, handle, change);
             }
         }
     }
