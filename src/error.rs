@@ -98,6 +98,12 @@ pub enum Error {
         "this process is a fork of the one that used CUDA, which does not survive a fork. Call exec, or spawn."
     )]
     Forked,
+    #[error("{0}")]
+    BadDescriptor(String),
+    #[error("{0}")]
+    TimedOut(String),
+    #[error("{0}")]
+    Sharing(String),
     #[error(transparent)]
     Cuda(#[from] CudaError),
     #[error(transparent)]
@@ -136,6 +142,9 @@ pub enum ErrorKind {
     Cuda = 22,
     Nccl = 23,
     Gdrcopy = 24,
+    BadDescriptor = 50,
+    TimedOut = 51,
+    Sharing = 52,
 }
 
 impl Error {
@@ -163,6 +172,9 @@ impl Error {
             Self::StaleLease => ErrorKind::StaleLease,
             Self::ContextLost { .. } => ErrorKind::ContextLost,
             Self::Forked => ErrorKind::Forked,
+            Self::BadDescriptor(_) => ErrorKind::BadDescriptor,
+            Self::TimedOut(_) => ErrorKind::TimedOut,
+            Self::Sharing(_) => ErrorKind::Sharing,
             Self::Cuda(error) if error.code == CudaError::OUT_OF_MEMORY => ErrorKind::OutOfMemory,
             Self::Cuda(_) => ErrorKind::Cuda,
             Self::Nccl(_) => ErrorKind::Nccl,

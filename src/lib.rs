@@ -49,9 +49,10 @@ pub use cache::{Lease, RegistrarStats, RegistrationInfo};
 pub use device::{HandleTypes, MemoryKind, Origin, PointerInfo};
 pub use doctor::{Diagnosis, Finding};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{Backing, HandlePolicy};
+pub use memory::{Backing, Descriptor, HandlePolicy};
 pub use pool::{
-    AllocOptions, BoundStream, Buffer, BufferInfo, ChunkInfo, Pool, PoolInfo, PoolOptions, PoolStats, Query,
+    AllocOptions, BoundStream, Buffer, BufferInfo, ChunkInfo, Export, ExportOptions, Import, Pool, PoolInfo,
+    PoolOptions, PoolStats, Query,
 };
 pub use registrar::{
     CommGuard, CpuMapping, Gdrcopy, GdrcopyOptions, Nccl, NcclOptions, Register, Registrar, RegistrarOptions,

@@ -1,10 +1,14 @@
-//! Regions that we create and map.
+//! Regions that we create, import and map.
 
+mod descriptor;
 mod quarantine;
+pub(crate) mod socket;
 mod source;
 
 use std::sync::Arc;
 
+pub use descriptor::Descriptor;
+pub(crate) use descriptor::Ticket;
 pub(crate) use quarantine::Quarantine;
 pub(crate) use source::Source;
 pub use source::{Backing, HandlePolicy};

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Inner;
 use super::lane::Lane;
+use super::parked::Wait;
 use super::placement::{Chunk, MOST_BYTES, Need, Span, UNIT};
 use super::supply::briefly;
 use crate::cache::Region;
@@ -19,6 +20,8 @@ pub(super) struct Held {
     pub(super) region: Arc<Region>,
     /// It was reserved ahead, so only a trim or a shortage releases it.
     pub(super) kept: bool,
+    /// Another process may have it mapped, so it gets no new buffers.
+    pub(super) exposed: bool,
 }
 
 #[derive(Default)]
@@ -32,12 +35,13 @@ pub(super) struct Chunks {
     pub(super) reserved: usize,
     pub(super) peak_reserved: usize,
     /// Those that are not leaving, and the most since the last trim.
-    serving: usize,
+    pub(super) serving: usize,
     peak_serving: usize,
     /// Chunks that other threads are creating or releasing.
     pub(super) in_flight: usize,
     pub(super) created: u64,
     pub(super) released: u64,
+    pub(super) released_exposed_bytes: u64,
 }
 
 /// An idle chunk, as it was when its lane was looked at.
@@ -123,7 +127,7 @@ impl Inner {
         let region = region.inspect_err(|_| chunks.reserved -= bytes)?;
         let chunk =
             Chunk { number: chunks.created, units: (bytes / UNIT) as u32, base: region.seen.info.base };
-        chunks.held.insert(chunk.base, Held { chunk, region, kept: false });
+        chunks.held.insert(chunk.base, Held { chunk, region, kept: false, exposed: false });
         chunks.created += 1;
         chunks.serving += bytes;
         chunks.peak_serving = chunks.peak_serving.max(chunks.serving);
@@ -209,8 +213,9 @@ impl Inner {
         chunks.leaving.is_empty()
     }
 
-    fn release(&self, span: Span) {
-        let Some(Held { chunk, region, kept }) = self.chunks.lock().held.remove(&span.chunk.base) else {
+    pub(super) fn release(&self, span: Span) {
+        let Some(Held { chunk, region, kept, exposed }) = self.chunks.lock().held.remove(&span.chunk.base)
+        else {
             return;
         };
         match self.cache().release(region) {
@@ -218,15 +223,16 @@ impl Inner {
                 let mut chunks = self.chunks.lock();
                 chunks.reserved -= span.bytes();
                 chunks.released += 1;
+                chunks.released_exposed_bytes += if exposed { span.bytes() as u64 } else { 0 };
                 drop(chunks);
                 tracing::debug!(pool = self.id, chunk = chunk.number, bytes = span.bytes(), "chunk released");
             }
             Err(region) => {
                 let mut chunks = self.chunks.lock();
-                chunks.held.insert(chunk.base, Held { chunk, region, kept });
+                chunks.held.insert(chunk.base, Held { chunk, region, kept, exposed });
                 chunks.serving += span.bytes();
                 drop(chunks);
-                self.give(span.stamped(0), &self.central, Vec::new());
+                self.give(span.stamped(0), &self.central, Vec::from_iter(exposed.then_some(Wait::Importers)));
             }
         }
     }

@@ -98,7 +98,7 @@ impl Drop for Inner {
             match wait {
                 Wait::Graph(dead) => graphs.entry(chunk.base).or_default().push(dead),
                 Wait::Event(event) => finished = finished.and(event.synchronize()),
-                Wait::Stamp(..) => {}
+                Wait::Stamp(..) | Wait::Importers => {}
             }
         }
         if let Err(error) = &finished {

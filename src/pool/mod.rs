@@ -5,6 +5,9 @@ mod buffer;
 mod chunks;
 #[cfg(feature = "cudarc")]
 mod cudarc;
+mod export;
+mod exposed;
+mod import;
 mod lane;
 mod life;
 mod options;
@@ -23,6 +26,8 @@ pub use bound::BoundStream;
 pub use buffer::Buffer;
 use bytemuck::Pod;
 use dashmap::DashMap;
+pub use export::{Export, ExportOptions};
+pub use import::Import;
 pub use options::{AllocOptions, PoolOptions};
 pub use report::{BufferInfo, ChunkInfo, PoolInfo, PoolStats, Query};
 use rustc_hash::{FxBuildHasher, FxHashMap};

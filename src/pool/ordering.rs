@@ -82,7 +82,7 @@ impl Inner {
     }
 
     /// The lane that has the buffer which starts at `address`.
-    fn home_of(&self, address: usize) -> Result<Arc<Lane>> {
+    pub(super) fn home_of(&self, address: usize) -> Result<Arc<Lane>> {
         self.all_lanes().find(|lane| lane.lock().live.contains_key(&address)).ok_or_else(|| {
             match self.buffer_at(address) {
                 Some(buffer) => Error::InteriorPointer { address, start: buffer.address },

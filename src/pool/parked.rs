@@ -1,4 +1,4 @@
-//! Memory that is free but may not be used yet, because a graph or further streams still have it.
+//! Memory that is free but may not be used yet, because a graph, further streams or an importer still have it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,14 +14,17 @@ pub(super) enum Wait {
     Graph(Arc<AtomicBool>),
     Event(Event),
     Stamp(Arc<Lane>, u64),
+    /// Never over: nothing tells us when another process has finished with an exported chunk.
+    Importers,
 }
 
 impl Wait {
-    fn is_over(&self, context: &Context) -> bool {
+    pub(super) fn is_over(&self, context: &Context) -> bool {
         match self {
             Self::Graph(dead) => dead.load(Ordering::Acquire),
             Self::Event(event) => event.is_finished().unwrap_or(false),
             Self::Stamp(lane, stamp) => lane.lock().timeline.poll(context, *stamp),
+            Self::Importers => false,
         }
     }
 
@@ -37,6 +40,7 @@ impl Wait {
             Self::Stamp(lane, stamp) => {
                 Ok(lane.lock().timeline.order_before(context, *stamp, stream)? >= *stamp)
             }
+            Self::Importers => Ok(false),
         }
     }
 }
@@ -46,6 +50,12 @@ pub(super) struct Parked {
     pub(super) span: Span,
     pub(super) lane: Arc<Lane>,
     pub(super) waits: Vec<Wait>,
+}
+
+impl Parked {
+    pub(super) fn is_exposed(&self) -> bool {
+        self.waits.iter().any(|wait| matches!(wait, Wait::Importers))
+    }
 }
 
 impl Extras {
@@ -66,6 +76,7 @@ impl Extras {
         self.waits.retain(|known| match (known, &wait) {
             (Wait::Graph(known), Wait::Graph(new)) if Arc::ptr_eq(known, new) => false,
             (Wait::Stamp(known, _), Wait::Stamp(new, _)) => !Arc::ptr_eq(known, new),
+            (Wait::Importers, Wait::Importers) => false,
             (Wait::Graph(_), _) => known.is_live_graph(),
             (Wait::Event(event), Wait::Event(_)) => !event.is_finished().unwrap_or(false),
             _ => true,
@@ -89,9 +100,12 @@ impl Inner {
 
     /// Hands on whatever has finished waiting.
     pub(super) fn unpark(&self) {
-        let parked = std::mem::take(&mut *self.parked.lock());
-        for Parked { span, lane, waits } in parked {
+        let mut parked = std::mem::take(&mut *self.parked.lock());
+        for Parked { span, lane, waits } in parked.extract_if(.., |parked| !parked.is_exposed()) {
             self.give(span, &lane, waits);
+        }
+        if !parked.is_empty() {
+            self.release_exposed(parked);
         }
     }
 
@@ -103,8 +117,8 @@ impl Inner {
             let mut all = parked.waits.iter().chain([&own]);
             all.try_fold(true, |possible, wait| Ok(possible && wait.order_before(self.context(), stream)?))
         };
-        let candidates =
-            parked.iter().enumerate().filter(|(_, parked)| !parked.waits.iter().any(Wait::is_live_graph));
+        let candidates = (parked.iter().enumerate())
+            .filter(|(_, parked)| !parked.is_exposed() && !parked.waits.iter().any(Wait::is_live_graph));
         let found = candidates
             .map(|(index, parked)| order(parked).map(|ordered| ordered.then_some(index)))
             .find_map(Result::transpose);

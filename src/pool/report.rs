@@ -50,6 +50,13 @@ pub struct PoolStats {
     pub registrations: u64,
     /// Calls that deregistered one.
     pub deregistrations: u64,
+    /// The bytes of chunks that were exported. They get no new buffers, and go when their last is freed.
+    #[serde(default)]
+    pub exported_bytes: usize,
+    /// The bytes of all exported chunks that have gone. The driver gets each back only when its importers have
+    /// let go too, so this is the most that they can be holding.
+    #[serde(default)]
+    pub exported_bytes_released: u64,
 }
 
 /// A live buffer.
@@ -196,6 +203,7 @@ impl Inner {
         for parked in self.parked.lock().iter() {
             match parked.waits.iter().any(Wait::is_live_graph) {
                 true => stats.graph_bytes += parked.span.bytes(),
+                false if parked.is_exposed() => {}
                 false => free.push(parked.span),
             }
         }
@@ -212,6 +220,9 @@ impl Inner {
                 .filter_map(|base| chunks.held.get(base))
                 .map(|held| held.region.seen.info.bytes)
                 .sum();
+            let exposed = chunks.held.values().filter(|held| held.exposed);
+            stats.exported_bytes = exposed.map(|held| held.region.seen.info.bytes).sum();
+            stats.exported_bytes_released = chunks.released_exposed_bytes;
             free.extend(chunks.leaving.iter().map(|(span, _)| *span));
         }
         free.sort_by_key(|span| span.chunk.number);

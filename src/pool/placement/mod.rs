@@ -51,6 +51,10 @@ impl Span {
         Self { stamp, ..self }
     }
 
+    pub(super) fn address(&self) -> usize {
+        self.chunk.base + self.offset as usize * UNIT
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.units as usize * UNIT
     }

@@ -108,6 +108,13 @@ impl Heap {
             .filter(|&id| self.is(id, State::Taken))
     }
 
+    /// This heap's blocks of a chunk, and whether each is free.
+    pub(in crate::pool) fn blocks_of(&self, chunk: u64) -> Vec<(BlockId, bool)> {
+        let first = self.chain_of.get(&chunk).map_or(NONE, |&chain| self.chains[chain as usize].first);
+        let ours = self.follow(first, |block| block.after).filter(|&id| !self.is(id, State::Gap));
+        ours.map(|id| (id, self.is(id, State::Free))).collect()
+    }
+
     pub(in crate::pool) fn is_empty(&self) -> bool {
         self.chains.is_empty()
     }

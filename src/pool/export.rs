@@ -1,0 +1,150 @@
+//! Offering a buffer to other processes.
+
+use std::fmt;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Buffer, Pool};
+use crate::cache::Region;
+use crate::memory::socket::{Deadline, Listener};
+use crate::memory::{Descriptor, HandlePolicy, Memory, Ticket};
+use crate::sys::cuda::CudaResult;
+use crate::sys::not_forked;
+use crate::sys::vmm::Physical;
+use crate::{Error, Result};
+
+/// Options for [`Pool::export`].
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[must_use]
+pub struct ExportOptions {
+    handles: HandlePolicy,
+    expose_chunk: bool,
+}
+
+impl ExportOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How the memory travels; by default as a fabric handle if the pool has those, and otherwise as an fd.
+    pub fn handles(mut self, policy: HandlePolicy) -> Self {
+        self.handles = policy;
+        self
+    }
+
+    /// Also takes a buffer that shares its chunk. The importer can then read and write all of that chunk, and
+    /// its free part is lost to the pool.
+    pub fn expose_chunk(mut self, allow: bool) -> Self {
+        self.expose_chunk = allow;
+        self
+    }
+}
+
+/// An offer of one buffer. Dropping it ends the offer of an fd; imports that were made stay valid.
+///
+/// An offer of an fd holds the physical memory. A fabric handle can be imported until the buffer is freed.
+pub struct Export {
+    descriptor: Descriptor,
+    by_fd: Option<(Listener, OwnedFd)>,
+}
+
+impl Export {
+    /// What the importer needs.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// Hands the fd to one importer, and waits until that has mapped the memory. Call it once for each import, at
+    /// the same time as that. A fabric handle needs no serving, and this returns at once.
+    pub fn serve(&self, timeout: Duration) -> Result<()> {
+        not_forked()?;
+        let Some((listener, fd)) = &self.by_fd else { return Ok(()) };
+        listener.serve(fd.as_fd(), Deadline::after(timeout))
+    }
+}
+
+impl fmt::Debug for Export {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Export").field(&self.descriptor).finish()
+    }
+}
+
+impl Pool {
+    /// Offers the buffer that starts at `address` to other processes, which [import](crate::Device::import) it.
+    ///
+    /// An importer maps the whole chunk, so the buffer must have a [dedicated](crate::AllocOptions::dedicated) one,
+    /// unless the options say otherwise. That chunk gets no further buffers, and is released with its last.
+    pub fn export(&self, address: usize, options: &ExportOptions) -> Result<Export> {
+        not_forked()?;
+        let pool = &self.0;
+        let home = pool.home_of(address)?;
+        let found = {
+            let state = home.lock();
+            state.live.get(&address).map(|live| (state.heap.span(live.block), live.bytes))
+        };
+        let (span, bytes) = found.ok_or(Error::UnknownPointer { address })?;
+        let region = self.chunk_at(span.chunk.base)?;
+        let fabric = self.exports_by_fabric(options.handles)?;
+        if span.units != span.chunk.units && !options.expose_chunk {
+            return Err(Error::invalid(format!(
+                "the buffer at {address:#x} shares its chunk, and an importer would see all of that. Allocate it \
+                 with a dedicated chunk, or allow that in the export's options."
+            )));
+        }
+        let (ticket, by_fd) = if fabric {
+            (Ticket::Fabric(self.share(&region, Physical::export_fabric)?), None)
+        } else {
+            let listener = Listener::new()?;
+            (Ticket::Socket(listener.name), Some((listener, self.share(&region, Physical::export_fd)?)))
+        };
+        let (chunk_bytes, offset) = (region.seen.info.bytes, address - span.chunk.base);
+        Ok(Export { descriptor: Descriptor { chunk_bytes, offset, bytes, ticket }, by_fd })
+    }
+
+    fn exports_by_fabric(&self, policy: HandlePolicy) -> Result<bool> {
+        let source = &self.0.source;
+        match (source.template.handles.fabric, policy) {
+            (false, HandlePolicy::Fabric) => Err(Error::Unsupported {
+                what: "a fabric handle was required",
+                cause: source.fabric_fallback.clone().unwrap_or("the pool was made without them".into()),
+                remedy: "Export from a pool that has fabric handles, or allow an fd.",
+            }),
+            (fabric, policy) => Ok(fabric && policy != HandlePolicy::Fd),
+        }
+    }
+
+    /// The chunk that starts at `base`.
+    pub(crate) fn chunk_at(&self, base: usize) -> Result<Arc<Region>> {
+        let region = self.0.chunks.lock().held.get(&base).map(|held| held.region.clone());
+        region.ok_or(Error::UnknownPointer { address: base })
+    }
+
+    /// Makes a shareable handle of a chunk that has a live buffer, and takes the chunk out of service.
+    pub(crate) fn share<T>(
+        &self,
+        chunk: &Region,
+        export: impl FnOnce(&Physical) -> CudaResult<T>,
+    ) -> Result<T> {
+        let physical =
+            chunk.memory.as_ref().and_then(Memory::physical).ok_or_else(|| Error::Unsupported {
+                what: "this memory cannot be exported",
+                cause: "it is from cuMemAlloc".into(),
+                remedy: "Use a pool with the VMM backing, or cudaIpcGetMemHandle.",
+            })?;
+        let handle = {
+            let _current = self.0.context().enter()?;
+            export(physical)?
+        };
+        self.0.expose(chunk.seen.info.base);
+        Ok(handle)
+    }
+}
+
+impl<T> Buffer<T> {
+    /// See [`Pool::export`].
+    pub fn export(&self, options: &ExportOptions) -> Result<Export> {
+        self.pool().export(self.address(), options)
+    }
+}
