@@ -186,7 +186,21 @@ impl Devices {
             range => range,
         };
         (info.base, info.bytes) = range?;
+        if info.base == 0 {
+            info.base = self.mapping_start(address, info.bytes)?;
+        }
         Ok(())
+    }
+
+    /// For host NUMA memory the driver gives the size of a mapping but no base. It is where the buffer id begins.
+    fn mapping_start(&self, address: usize, bytes: usize) -> Result<usize> {
+        let id = self.buffer_id(address)?;
+        let (mut outside, mut inside) = (address.saturating_sub(bytes), address);
+        while inside - outside > 1 {
+            let middle = outside.midpoint(inside);
+            *if self.buffer_id(middle)? == id { &mut inside } else { &mut outside } = middle;
+        }
+        Ok(inside)
     }
 }
 

@@ -185,7 +185,7 @@ impl AsStream for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Ok(_current) = self.context.enter() {
+        if !self.context.is_lost() {
             // SAFETY: we own the stream, and its context is live.
             let _ = unsafe { self.context.cuda().stream_destroy(self.raw) };
         }
@@ -243,7 +243,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if let Ok(_current) = self.context.enter() {
+        if !self.context.is_lost() {
             // SAFETY: we own the event, and its context is live.
             let _ = unsafe { self.context.cuda().event_destroy(self.raw) };
         }

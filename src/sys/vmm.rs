@@ -144,7 +144,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // A reset has freed it already, and the address may be someone else's by now.
-        if let Ok(_current) = self.context.enter() {
+        if !self.context.is_lost() {
             let _relaxed = RelaxedCapture::new(&**self.context.cuda());
             // SAFETY: we own the allocation, and its context is live.
             report(unsafe { self.context.cuda().free(self.base) });
