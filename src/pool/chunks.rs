@@ -58,13 +58,13 @@ impl Idle {
 }
 
 impl Inner {
-    /// Small pools stay small, and large ones need few registrations.
-    fn usual_chunk_bytes(&self, serving: usize) -> usize {
+    /// Small pools stay small, and large ones need few registrations. A chunk holds a whole number of buffers like
+    /// the one that it is made for, so that a run of those wastes nothing.
+    fn chunk_bytes_for(&self, buffer: usize, serving: usize) -> usize {
         let usual = (serving / 4).clamp(8 * MIB, 32 * MIB).max((serving / 32).min(256 * MIB));
-        match self.options.chunk_bytes {
-            Some(bytes) => bytes.min(MOST_BYTES).next_multiple_of(self.source.granularity),
-            None => usual - usual % self.source.granularity,
-        }
+        let usual = usual - usual % self.source.granularity;
+        let bytes = self.options.chunk_bytes.map_or(usual - usual % buffer, |bytes| bytes.min(MOST_BYTES));
+        bytes.max(buffer).next_multiple_of(self.source.granularity)
     }
 
     /// Makes a registered chunk that holds `need`, for the lane `home`.
@@ -72,12 +72,13 @@ impl Inner {
     /// Rather than pass its peak, the pool first gives back idle chunks that are too small. Only those of `home` and
     /// the central lane count, as the others depend on timing.
     pub(super) fn grow(&self, need: Need, home: &Arc<Lane>, may_block: bool) -> Result<Span> {
-        let least = (need.units as usize * UNIT).next_multiple_of(self.source.granularity);
+        let buffer = need.units as usize * UNIT;
+        let least = buffer.next_multiple_of(self.source.granularity);
         let (serving, peak) = {
             let chunks = self.chunks.lock();
             (chunks.serving, chunks.peak_serving)
         };
-        let wanted = if need.dedicated { least } else { least.max(self.usual_chunk_bytes(serving)) };
+        let wanted = if need.dedicated { least } else { self.chunk_bytes_for(buffer, serving) };
         let mut excess = (serving + wanted).saturating_sub(peak);
         if may_block || !self.source.release_blocks() {
             for idle in self.idle_chunks(
