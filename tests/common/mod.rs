@@ -4,6 +4,7 @@
 //! on a test's thread unless it enters one.
 #![allow(dead_code, unused_macros, unused_imports, reason = "each test binary uses a part of this")]
 
+mod fixtures;
 mod foreign;
 mod graph;
 mod ranks;
@@ -17,6 +18,7 @@ use dunnage::sim::{Profile, Sim};
 use dunnage::sys::cuda::RawStream;
 use dunnage::sys::{AsStream, Context, Cuda, Platform, Stream, System};
 
+pub use fixtures::{Recorder, assert_fails};
 pub use foreign::Vmm;
 pub use graph::{Executable, Graph};
 pub use ranks::Rank;

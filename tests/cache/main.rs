@@ -1,0 +1,10 @@
+//! The registration cache, on the simulator and on a GPU.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod budgets;
+mod foreign;
+mod gdrcopy;
+mod leases;
+mod snapshot;
