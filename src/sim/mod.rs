@@ -139,11 +139,18 @@ impl Sim {
             .on_stream("cuLaunchKernel", stream, |call, stream| call.submit(stream, Work::Nothing))
     }
 
+    /// Queues a kernel that faults, so that waiting for it, or for work queued behind it, gives `LAUNCH_FAILED`.
+    /// Unlike a GPU's, the context works again afterwards.
+    pub fn trap(&self, stream: RawStream) -> CudaResult {
+        Driver(self.0.clone())
+            .on_stream("cuLaunchKernel", stream, |call, stream| call.submit(stream, Work::Trap))
+    }
+
     /// Runs all queued work.
     pub fn run_all(&self) {
         let mut call = self.0.lock();
         let pending = call.queue.select(|_| true);
-        // The only failure is a wait for another rank, which is reported as a breach.
+        // It fails on a trap, or on a wait for another rank, which is reported as a breach.
         let _ = call.finish(&pending);
     }
 }

@@ -7,7 +7,7 @@ use crate::sim::state::{Call, Driver, Outcome, require};
 use crate::sys::CudaError as E;
 use crate::sys::cuda::{
     CaptureInfo, Copy3d, CudaResult, HostFn, RawContext, RawEvent, RawGraph, RawGraphExec, RawStream,
-    Streams, abi,
+    StatusFn, Streams, abi,
 };
 
 impl Driver {
@@ -19,6 +19,18 @@ impl Driver {
         body: impl FnOnce(&mut Call<'_>, u64) -> Outcome<T>,
     ) -> CudaResult<T> {
         self.call(name, |call| call.stream(stream).and_then(|stream| body(call, stream)))
+    }
+
+    fn queue_function(&self, name: &'static str, stream: RawStream, function: StatusFn) -> CudaResult {
+        // After a failure it is dropped here, outside the lock.
+        let mut function = Some(function);
+        self.on_stream(name, stream, |call, stream| {
+            call.not_captured(stream)?;
+            call.submit(stream, Work::Host)?;
+            let ticket = call.queue.last;
+            call.queue.functions.extend(function.take().map(|function| (ticket, function)));
+            Ok(())
+        })
     }
 }
 
@@ -60,15 +72,11 @@ impl Streams for Driver {
     }
 
     unsafe fn launch_host(&self, stream: RawStream, function: HostFn) -> CudaResult {
-        // After a failure it is dropped here, outside the lock.
-        let mut function = Some(function);
-        self.on_stream("cuLaunchHostFunc", stream, |call, stream| {
-            call.not_captured(stream)?;
-            call.submit(stream, Work::Host)?;
-            let ticket = call.queue.last;
-            call.queue.functions.extend(function.take().map(|function| (ticket, function)));
-            Ok(())
-        })
+        self.queue_function("cuLaunchHostFunc", stream, Box::new(|_| function()))
+    }
+
+    unsafe fn add_callback(&self, stream: RawStream, function: StatusFn) -> CudaResult {
+        self.queue_function("cuStreamAddCallback", stream, function)
     }
 
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> CudaResult {

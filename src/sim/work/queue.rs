@@ -11,7 +11,7 @@ use crate::sim::memory::{View, overlap};
 use crate::sim::nccl::Leg;
 use crate::sim::state::{Call, Outcome, State, call_back, require};
 use crate::sys::CudaError;
-use crate::sys::cuda::HostFn;
+use crate::sys::cuda::StatusFn;
 
 /// Names a piece of work. Work depends only on work with a lower number.
 pub(in crate::sim) type Ticket = u64;
@@ -20,6 +20,8 @@ pub(in crate::sim) type Ticket = u64;
 pub(in crate::sim) enum Work {
     /// A kernel that touches no memory.
     Nothing,
+    /// A kernel that faults.
+    Trap,
     /// The host function that the queue keeps under this work's ticket.
     Host,
     Fill {
@@ -51,7 +53,7 @@ impl Work {
             Self::Fill { to, .. } | Self::Write { to, .. } => overlap(to, range),
             Self::Copy(copy) => overlap(&copy.to.range, range) || overlap(&copy.from.range, range),
             Self::Nccl(legs) => legs.iter().any(|leg| leg.uses(range)),
-            Self::Nothing | Self::Host | Self::Free { .. } | Self::Launched(_) => false,
+            Self::Nothing | Self::Trap | Self::Host | Self::Free { .. } | Self::Launched(_) => false,
         }
     }
 }
@@ -69,9 +71,9 @@ pub(in crate::sim) struct Queue {
     pending: BTreeMap<Ticket, Pending>,
     /// The pending work that something waits for.
     wanted: BTreeSet<Ticket>,
-    /// Work that gave up on another rank, and the work that followed it.
+    /// Work that faulted or gave up on another rank, and the work that followed it.
     failed: BTreeSet<Ticket>,
-    pub functions: FxHashMap<Ticket, HostFn>,
+    pub functions: FxHashMap<Ticket, StatusFn>,
     pub last: Ticket,
     pub host_waits: u64,
 }
@@ -165,11 +167,16 @@ impl Call<'_> {
         let fresh = !std::mem::replace(&mut pending.started, true);
         match pending.work.clone() {
             Work::Nothing => {}
+            Work::Trap => drop(self.queue.failed.insert(ticket)),
             Work::Host if !fresh => return false,
             Work::Host => {
                 let function = self.queue.functions.remove(&ticket);
+                let status = match self.queue.any_failed(&self.queue.pending[&ticket].after) {
+                    true => Err(CudaError::new("the stream's work", CudaError::LAUNCH_FAILED)),
+                    false => Ok(()),
+                };
                 self.notify();
-                self.unlocked(|| function.map(call_back));
+                self.unlocked(|| function.map(|function| call_back(Box::new(move || function(status)))));
             }
             Work::Fill { to, value } => self.reach(&to).iter().for_each(|view| view.fill(value)),
             Work::Write { to, data } => self.reach(&to).iter().for_each(|view| view.write(&data)),

@@ -7,7 +7,9 @@ use std::ptr::{from_ref, null_mut};
 
 use super::abi::*;
 use super::table::Table;
-use super::{CaptureInfo, Contexts, CudaError, CudaResult, HostFn, Memory, PointerAttributes, Streams};
+use super::{
+    CaptureInfo, Contexts, CudaError, CudaResult, HostFn, Memory, PointerAttributes, StatusFn, Streams,
+};
 use crate::sys::library::{Shared, checked_call, output};
 use crate::sys::{fork, sealed::Sealed};
 use crate::{Error, Result};
@@ -72,7 +74,7 @@ fn own(fd: i32) -> OwnedFd {
 }
 
 /// Hands `function` to the driver through `submit`, and takes it back if that fails.
-fn hand_over<T>(function: HostFn, submit: impl FnOnce(*mut c_void) -> CudaResult<T>) -> CudaResult<T> {
+fn hand_over<F, T>(function: F, submit: impl FnOnce(*mut c_void) -> CudaResult<T>) -> CudaResult<T> {
     let data = Box::into_raw(Box::new(function));
     // SAFETY: after a failure the driver never calls `run`, so the box is still ours.
     submit(data.cast()).inspect_err(|_| drop(unsafe { Box::from_raw(data) }))
@@ -82,6 +84,13 @@ unsafe extern "C" fn run(data: *mut c_void) {
     // SAFETY: `data` came from `hand_over`, and the driver calls this once.
     let function = unsafe { Box::from_raw(data.cast::<HostFn>()) };
     let _ = catch_unwind(AssertUnwindSafe(function));
+}
+
+unsafe extern "C" fn run_with_status(_: RawStream, code: i32, data: *mut c_void) {
+    // SAFETY: `data` came from `hand_over`, and the driver calls this once.
+    let function = unsafe { Box::from_raw(data.cast::<StatusFn>()) };
+    let status = if code == 0 { Ok(()) } else { Err(CudaError::new("the stream's work", code)) };
+    let _ = catch_unwind(AssertUnwindSafe(|| function(status)));
 }
 
 impl Sealed for Loaded {}
@@ -372,6 +381,10 @@ impl Streams for Loaded {
 
     unsafe fn launch_host(&self, stream: RawStream, function: HostFn) -> CudaResult {
         hand_over(function, |data| call!(self.cuLaunchHostFunc(stream, run, data)))
+    }
+
+    unsafe fn add_callback(&self, stream: RawStream, function: StatusFn) -> CudaResult {
+        hand_over(function, |data| call!(self.cuStreamAddCallback(stream, run_with_status, data, 0)))
     }
 
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> CudaResult {

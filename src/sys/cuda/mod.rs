@@ -27,6 +27,9 @@ pub type CudaResult<T = ()> = Result<T, CudaError>;
 /// A function that the driver calls later, on a thread of its own. It may make no CUDA call.
 pub type HostFn = Box<dyn FnOnce() + Send>;
 
+/// As [`HostFn`], and told whether the work before it succeeded.
+pub type StatusFn = Box<dyn FnOnce(CudaResult) + Send>;
+
 /// A CUDA driver, real or simulated.
 pub trait Cuda: Contexts + Memory + Streams {}
 
@@ -200,6 +203,9 @@ pub trait Streams: super::sealed::Sealed + Send + Sync {
     unsafe fn stream_wait(&self, stream: RawStream, event: RawEvent) -> CudaResult;
     /// `cuLaunchHostFunc`, outside a capture. If this fails, `function` is dropped without being called.
     unsafe fn launch_host(&self, stream: RawStream, function: HostFn) -> CudaResult;
+    /// `cuStreamAddCallback`, outside a capture: unlike a host function, `function` also runs after a fault. If
+    /// this fails, it is dropped without being called.
+    unsafe fn add_callback(&self, stream: RawStream, function: StatusFn) -> CudaResult;
     /// `cuMemcpy`.
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> CudaResult;
     /// `cuMemcpyAsync`.

@@ -6,6 +6,7 @@ use super::abi::*;
 use crate::sys::library::function_table;
 
 pub(super) type Callback = unsafe extern "C" fn(*mut c_void);
+pub(super) type StreamCallback = unsafe extern "C" fn(RawStream, i32, *mut c_void);
 
 function_table!(Table {
     cuInit(u32);
@@ -67,6 +68,7 @@ function_table!(Table {
     cuStreamGetCtx(RawStream, *mut RawContext);
     cuStreamWaitEvent(RawStream, RawEvent, u32);
     cuLaunchHostFunc(RawStream, Callback, *mut c_void);
+    cuStreamAddCallback(RawStream, StreamCallback, *mut c_void, u32);
     cuMemcpy(usize, usize, usize);
     cuMemcpyAsync(usize, usize, usize, RawStream);
     cuMemcpy3DAsync_v2(*const Copy3d, RawStream);
