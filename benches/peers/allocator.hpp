@@ -1,0 +1,48 @@
+// The C interface that benches/allocators/contenders.rs loads, the same for every allocator.
+//
+// A shim defines `struct Peer` and then includes this file. `Peer` is built from the bytes that it may reserve
+// up front, works on device 0, and reports failure by throwing.
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <string>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+thread_local std::string last_error;
+
+template <class Call>
+bool succeeds(Call call) noexcept {
+    try {
+        call();
+        return true;
+    } catch (const std::exception &error) {
+        last_error = error.what();
+        return false;
+    }
+}
+
+}  // namespace
+
+EXPORT const char *peer_version() { return Peer::version; }
+
+EXPORT const char *peer_error() { return last_error.c_str(); }
+
+EXPORT bool peer_create(size_t capacity, Peer **out) {
+    return succeeds([&] { *out = new Peer(capacity); });
+}
+
+EXPORT bool peer_destroy(Peer *peer) {
+    return succeeds([&] { delete peer; });
+}
+
+EXPORT bool peer_alloc(Peer *peer, size_t bytes, cudaStream_t stream, void **out) {
+    return succeeds([&] { *out = peer->alloc(bytes, stream); });
+}
+
+EXPORT bool peer_free(Peer *peer, void *address, size_t bytes, cudaStream_t stream) {
+    return succeeds([&] { peer->free(address, bytes, stream); });
+}
