@@ -1,0 +1,117 @@
+//! A 3-D pencil decomposition, transposed from X to Y to Z and back through NCCL, with every element checked.
+//!
+//! `cargo run --release --example transpose -- --grid 512x512x512 --ranks 1x2`
+//!
+//! plan.rs is the part that a library would hold, and `Plan::new` there is all that it needs of dunnage.
+
+mod field;
+mod grid;
+mod plan;
+#[path = "../common/ranks.rs"]
+mod ranks;
+mod setup;
+
+use std::process::ExitCode;
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use dunnage::{Device, Pool, Runtime};
+
+use field::Field;
+use grid::Axis::{self, X, Y, Z};
+use grid::{Complex, Decomposition};
+use plan::Plan;
+use ranks::Communicator;
+use setup::Setup;
+
+const STAGES: [(Axis, Axis); 4] = [(X, Y), (Y, Z), (Z, Y), (Y, X)];
+
+/// What one rank saw of one transpose.
+struct Stage {
+    checked: usize,
+    elapsed: Duration,
+}
+
+fn main() -> ExitCode {
+    // SAFETY: this is the only thread so far.
+    unsafe { ranks::set_environment() };
+    match setup::Arguments::parse().choose().and_then(run) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Setup { runtime, sim, grid }: Setup) -> Result<()> {
+    on_all_ranks(&runtime, grid)?;
+    drop(runtime);
+    if let Some(sim) = sim {
+        let faults = [sim.breaches(), sim.leaks()].concat();
+        ensure!(faults.is_empty(), "the simulator saw: {}", faults.join("; "));
+        println!("The simulator saw no breach of the rules and no leak.");
+    }
+    Ok(())
+}
+
+fn on_all_ranks(runtime: &Runtime, grid: Decomposition) -> Result<()> {
+    println!("Transposing {grid}.");
+    let nccl = runtime.nccl()?;
+    let ids = |count| (0..count).map(|_| nccl.unique_id()).collect::<Result<Vec<_>, _>>();
+    let (row_ids, column_ids) = (ids(grid.rows)?, ids(grid.columns)?);
+    let everyone = Barrier::new(grid.ranks());
+
+    let ranks = ranks::launch(runtime, grid.ranks(), |rank, device| {
+        let (row, column) = (rank / grid.columns, rank % grid.columns);
+        let comms = [
+            Communicator::join(runtime, row_ids[row], grid.columns, column)?,
+            Communicator::join(runtime, column_ids[column], grid.rows, row)?,
+        ];
+        let stages = there_and_back(device, grid, rank, Plan::new(device, grid, rank, &comms, &everyone)?)?;
+        // Dropping a plan deregisters its workspace, which needs the peers' communicators.
+        everyone.wait();
+        comms.into_iter().try_for_each(Communicator::destroy)?;
+        Ok(stages)
+    });
+
+    for (index, (from, to)) in STAGES.into_iter().enumerate() {
+        let stages = || ranks.iter().map(|stages| &stages[index]);
+        print!("{from:?} to {to:?}: {} elements right", stages().map(|stage| stage.checked).sum::<usize>());
+        if !runtime.cuda().is_simulated() {
+            let elapsed = stages().map(|stage| stage.elapsed).max().unwrap_or_default();
+            let first = if index < 2 { ", with NCCL's first-use setup" } else { "" };
+            print!(" ({:.2} ms{first})", elapsed.as_secs_f64() * 1e3);
+        }
+        println!();
+    }
+    println!("Every element was right at every stage.");
+    Ok(())
+}
+
+/// One rank's program.
+fn there_and_back(device: &Device, grid: Decomposition, rank: usize, mut plan: Plan) -> Result<Vec<Stage>> {
+    // NCCL never sees the pencils themselves, so their pool has nothing attached.
+    let (pool, points) = (Pool::new(device)?, grid.largest_pencil(rank));
+    let (mut input, mut output) = (pool.alloc::<Complex>(points)?, pool.alloc::<Complex>(points)?);
+    let field = Field::new(device.context(), grid.grid)?;
+    field.write(&grid.pencil(rank, X), &mut input)?;
+
+    let mut stages = Vec::new();
+    for (from, to) in STAGES {
+        field.spoil(&mut output)?;
+        field.spoil(&mut plan.workspace)?;
+        plan.meet()?;
+        let start = Instant::now();
+        plan.transpose((from, &input), (to, &mut output))?;
+        let elapsed = start.elapsed();
+        let checked = field
+            .check(&grid.pencil(rank, to), &output)
+            .with_context(|| format!("after {from:?} to {to:?}"))?;
+        stages.push(Stage { checked, elapsed });
+        std::mem::swap(&mut input, &mut output);
+    }
+    Ok(stages)
+}
