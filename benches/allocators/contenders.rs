@@ -1,0 +1,210 @@
+//! Every allocator behind one interface, each on one stream.
+
+use std::ffi::{c_char, c_void};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+use dunnage::sys::Stream;
+use dunnage::sys::cuda::RawStream;
+use dunnage::{BoundStream, Device, Pool};
+
+use crate::common::{Shim, text};
+
+pub const BOUND: &str = "dunnage, bound stream";
+pub const BARE: &str = "dunnage, bare handle";
+pub const TORCH: PeerKind = PeerKind { name: "PyTorch caching allocator", shim: "torch" };
+pub const PEERS: [PeerKind; 4] = [
+    TORCH,
+    PeerKind { name: "cudaMallocAsync", shim: "malloc_async" },
+    PeerKind { name: "RMM pool", shim: "rmm_pool" },
+    PeerKind { name: "RMM arena", shim: "rmm_arena" },
+];
+
+/// An allocator and the stream that it is used on. Workloads are compiled for each, so ours is called directly
+/// and a peer through one function pointer.
+pub trait Allocator: Send {
+    fn alloc(&self, bytes: usize) -> Result<usize>;
+
+    /// # Safety
+    /// `alloc(bytes)` gave `address`, and it is freed once.
+    unsafe fn free(&self, address: usize, bytes: usize) -> Result<()>;
+}
+
+pub fn stream(device: &Device) -> Result<Arc<Stream>> {
+    Ok(Arc::new(Stream::new(device.context())?))
+}
+
+impl Allocator for BoundStream {
+    #[inline]
+    fn alloc(&self, bytes: usize) -> Result<usize> {
+        Ok(self.alloc_raw(bytes)?)
+    }
+
+    #[inline]
+    unsafe fn free(&self, address: usize, _: usize) -> Result<()> {
+        // SAFETY: the buffer is live, and no work uses it.
+        Ok(unsafe { self.free_raw(address) }?)
+    }
+}
+
+/// A pool that is given a stream handle with each call.
+pub struct Bare<'a>(pub &'a Pool, pub Arc<Stream>);
+
+impl Allocator for Bare<'_> {
+    #[inline]
+    fn alloc(&self, bytes: usize) -> Result<usize> {
+        Ok(self.0.alloc_raw_on(bytes, &self.1)?)
+    }
+
+    #[inline]
+    unsafe fn free(&self, address: usize, _: usize) -> Result<()> {
+        // SAFETY: the buffer is live, and no work uses it.
+        Ok(unsafe { self.0.free_raw_on(address, &self.1) }?)
+    }
+}
+
+/// Does nothing, to show what the benchmark's own loop costs.
+pub struct Empty;
+
+impl Allocator for Empty {
+    #[inline]
+    fn alloc(&self, bytes: usize) -> Result<usize> {
+        Ok(std::hint::black_box(bytes))
+    }
+
+    #[inline]
+    unsafe fn free(&self, address: usize, _: usize) -> Result<()> {
+        std::hint::black_box(address);
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct PeerKind {
+    pub name: &'static str,
+    shim: &'static str,
+}
+
+/// Another library's allocator, through the interface of benches/peers/allocator.hpp.
+pub struct Peer {
+    pub shim: Shim,
+    handle: *mut c_void,
+    error: extern "C" fn() -> *const c_char,
+    destroy: unsafe extern "C" fn(*mut c_void) -> bool,
+    alloc: unsafe extern "C" fn(*mut c_void, usize, RawStream, &mut usize) -> bool,
+    free: unsafe extern "C" fn(*mut c_void, usize, usize, RawStream) -> bool,
+    /// They outlive the allocator, which may keep their handles.
+    streams: Vec<Stream>,
+}
+
+// SAFETY: each of these allocators may be called from any number of threads.
+unsafe impl Sync for Peer {}
+
+impl Peer {
+    /// An allocator with `streams` streams of its own, which may reserve `capacity` bytes ahead.
+    pub fn new(kind: PeerKind, device: &Device, capacity: usize, streams: usize) -> Result<Self> {
+        ensure!(!device.context().cuda().is_simulated(), "it needs a GPU");
+        let shim = Shim::open(kind.shim)?;
+        let streams = (0..streams).map(|_| Stream::new(device.context())).collect::<Result<_, _>>()?;
+        // SAFETY: the types are those of allocator.hpp.
+        unsafe {
+            let create: extern "C" fn(usize, &mut *mut c_void) -> bool = shim.function("peer_create")?;
+            let mut peer = Self {
+                handle: std::ptr::null_mut(),
+                error: shim.function("peer_error")?,
+                destroy: shim.function("peer_destroy")?,
+                alloc: shim.function("peer_alloc")?,
+                free: shim.function("peer_free")?,
+                shim,
+                streams,
+            };
+            let created = create(capacity, &mut peer.handle);
+            peer.check(created).map(|()| peer)
+        }
+    }
+
+    #[inline]
+    fn check(&self, succeeded: bool) -> Result<()> {
+        // SAFETY: the shim keeps this thread's last message.
+        if succeeded { Ok(()) } else { Err(anyhow!(unsafe { text((self.error)()) })) }
+    }
+
+    pub fn on(&self, stream: usize) -> PeerStream<'_> {
+        PeerStream(self, self.streams[stream].raw())
+    }
+
+    /// The most that it has held since it was made. Only PyTorch's shim says.
+    pub fn peak_reserved(&self) -> Result<usize> {
+        let mut bytes = 0;
+        // SAFETY: the type is that of torch.cpp, and the handle is live.
+        self.check(unsafe {
+            let peak: unsafe extern "C" fn(*mut c_void, &mut usize) -> bool =
+                self.shim.function("peer_peak_reserved")?;
+            peak(self.handle, &mut bytes)
+        })?;
+        Ok(bytes)
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours or null, and nothing borrows it any more.
+        if let Err(error) = self.check(unsafe { (self.destroy)(self.handle) }) {
+            eprintln!("a peer could not give its memory back: {error}");
+        }
+    }
+}
+
+pub struct PeerStream<'a>(&'a Peer, RawStream);
+
+impl Allocator for PeerStream<'_> {
+    #[inline]
+    fn alloc(&self, bytes: usize) -> Result<usize> {
+        let mut address = 0;
+        // SAFETY: the peer owns the handle and the stream.
+        self.0.check(unsafe { (self.0.alloc)(self.0.handle, bytes, self.1, &mut address) })?;
+        Ok(address)
+    }
+
+    #[inline]
+    unsafe fn free(&self, address: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the peer owns the handle and the stream, and the caller vouches for the buffer.
+        self.0.check(unsafe { (self.0.free)(self.0.handle, address, bytes, self.1) })
+    }
+}
+
+/// Numbered buffers of one allocator. Those still live at the end are freed.
+pub struct Slots<A: Allocator> {
+    allocator: A,
+    /// The address and size of each; an empty slot's address is zero.
+    buffers: Vec<(usize, usize)>,
+}
+
+impl<A: Allocator> Slots<A> {
+    pub fn new(allocator: A, count: usize) -> Self {
+        Self { allocator, buffers: vec![(0, 0); count] }
+    }
+
+    /// Frees what is in the slot, and then allocates `bytes` for it unless that is zero.
+    #[inline]
+    pub fn set(&mut self, slot: usize, bytes: usize) -> Result<()> {
+        let buffer = &mut self.buffers[slot];
+        let (address, size) = std::mem::take(buffer);
+        if address != 0 {
+            // SAFETY: the slot held the only record of this buffer.
+            unsafe { self.allocator.free(address, size) }?;
+        }
+        if bytes != 0 {
+            *buffer = (self.allocator.alloc(bytes)?, bytes);
+        }
+        Ok(())
+    }
+}
+
+impl<A: Allocator> Drop for Slots<A> {
+    fn drop(&mut self) {
+        if let Err(error) = (0..self.buffers.len()).try_for_each(|slot| self.set(slot, 0)) {
+            eprintln!("a buffer could not be freed: {error:#}");
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Allocate + exchange + free through the pool, beside doing it by hand and beside the exchange alone.
+
+mod cold;
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../../examples/common/ranks.rs"]
+mod ranks;
+mod steady;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use dunnage::Runtime;
+
+use common::{MIB, Machine, Options, Report, Table};
+
+/// Times an NCCL exchange between two ranks with the allocation of its workspace, and a cold allocation.
+#[derive(Parser)]
+struct Arguments {
+    #[command(flatten)]
+    options: Options,
+}
+
+/// What the tables of one size share.
+struct Setup<'a> {
+    runtime: &'a Runtime,
+    bytes: usize,
+    rounds: usize,
+    steps: usize,
+}
+
+impl Setup<'_> {
+    fn table(&self, what: &str, rows: impl IntoIterator<Item = (&'static str, Vec<f64>)>) -> Result<Table> {
+        let title = format!("µs per {what}, {} MiB", self.bytes / MIB);
+        let mut table = Table::new(title, &Machine::of(&self.runtime.device(0)?)?);
+        rows.into_iter().for_each(|(name, samples)| table.row(name, samples));
+        table.note(format!("NCCL {}", dunnage::sys::nccl::version_text(self.runtime.nccl()?.version()?)));
+        Ok(table)
+    }
+}
+
+fn main() -> Result<ExitCode> {
+    // SAFETY: this is the only thread so far.
+    unsafe { ranks::set_environment() };
+    let Arguments { options } = Arguments::parse();
+    let with_ranks = |count| {
+        let runtime = options.runtime()?;
+        ranks::check_room(&runtime, count).map(|()| runtime)
+    };
+    let (two, one) = (with_ranks(2), with_ranks(1));
+    let mut report = Report::new("exchange", &options)?;
+    for (mib, steps) in [(8, 100), (256, 12)] {
+        let (rounds, steps) = (options.rounds(11), options.scaled(steps));
+        let setup = |runtime| Setup { runtime, bytes: options.scaled(mib) * MIB, rounds, steps };
+        report
+            .table(&format!("exchange-{mib}MiB"), two.as_ref(), |runtime| steady::table(&setup(runtime)))?;
+        report.table(&format!("cold-{mib}MiB"), one.as_ref(), |runtime| cold::table(&setup(runtime)))?;
+    }
+    Ok(report.finish())
+}
