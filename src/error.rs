@@ -110,6 +110,8 @@ pub enum Error {
     Nccl(#[from] NcclError),
     #[error(transparent)]
     Gdrcopy(#[from] GdrError),
+    #[error("dunnage has a bug: {0}. Please report it.")]
+    Internal(String),
 }
 
 /// The sort of an [`Error`], to branch on. The numbers are the C status codes and never change.
@@ -142,6 +144,7 @@ pub enum ErrorKind {
     Cuda = 22,
     Nccl = 23,
     Gdrcopy = 24,
+    Internal = 25,
     BadDescriptor = 50,
     TimedOut = 51,
     Sharing = 52,
@@ -179,7 +182,14 @@ impl Error {
             Self::Cuda(_) => ErrorKind::Cuda,
             Self::Nccl(_) => ErrorKind::Nccl,
             Self::Gdrcopy(_) => ErrorKind::Gdrcopy,
+            Self::Internal(_) => ErrorKind::Internal,
         }
+    }
+
+    /// For libdunnage, whose query for a buffer has no `Option`.
+    #[doc(hidden)]
+    pub fn unknown_pointer(address: usize) -> Self {
+        Self::UnknownPointer { address }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

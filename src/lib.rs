@@ -23,6 +23,8 @@ compile_error!("dunnage needs 64-bit little-endian Linux");
 // Each module may use those above it, and never one below.
 mod error;
 
+mod parse;
+
 mod sync;
 
 pub mod sys;
@@ -32,6 +34,8 @@ pub mod sim;
 mod device;
 
 mod memory;
+
+mod settings;
 
 mod cache;
 
@@ -58,5 +62,6 @@ pub use registrar::{
     CommGuard, CpuMapping, Gdrcopy, GdrcopyOptions, Nccl, NcclOptions, Register, Registrar, RegistrarOptions,
 };
 pub use runtime::{Device, DmaBuf, Runtime};
+pub use settings::Settings;
 pub use snapshot::{PoolSnapshot, RegionSnapshot, RegistrarSnapshot, Snapshot};
 pub use sys::{AsStream, StreamRef};

@@ -16,7 +16,7 @@ use crate::memory::Quarantine;
 use crate::sync::Mutex;
 use crate::sys::nccl::RawComm;
 use crate::sys::{self, Context, Cuda, CudaError, NcclApi, Platform, forked, not_forked};
-use crate::{Error, Result};
+use crate::{Error, Result, Settings};
 
 /// One driver, real or simulated, and one index of its memory. Clones share them.
 ///
@@ -27,6 +27,7 @@ pub struct Runtime(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) cache: Arc<Cache>,
     pub(crate) platform: Box<dyn Platform>,
+    pub(crate) settings: Settings,
     pub(crate) quarantine: Arc<Quarantine>,
     /// The pools, by the id that their chunks carry.
     pub(crate) pools: DashMap<u64, Weak<dyn Any + Send + Sync>, FxBuildHasher>,
@@ -60,22 +61,29 @@ impl Drop for Shared {
 }
 
 impl Runtime {
-    /// The process's default runtime, on the installed driver. It is never dropped.
+    /// The process's default runtime, on the installed driver and with the environment's [`Settings`]. It is never
+    /// dropped.
+    #[inline]
     pub fn system() -> Result<&'static Self> {
         static SYSTEM: OnceLock<Runtime> = OnceLock::new();
         not_forked()?;
         if let Some(runtime) = SYSTEM.get() {
             return Ok(runtime);
         }
-        let runtime = Self::new(sys::System)?;
+        let runtime = Self::with_settings(sys::System, Settings::from_env()?)?;
         Ok(SYSTEM.get_or_init(|| runtime))
     }
 
-    /// A runtime of its own, usually on a [simulator](crate::sim::Sim).
+    /// A runtime of its own, usually on a [simulator](crate::sim::Sim). It ignores the environment.
     pub fn new(platform: impl Platform + 'static) -> Result<Self> {
+        Self::with_settings(platform, Settings::default())
+    }
+
+    fn with_settings(platform: impl Platform + 'static, settings: Settings) -> Result<Self> {
         Ok(Self(Arc::new(Shared {
             cache: Cache::new(Devices::new(platform.cuda()?)),
             platform: Box::new(platform),
+            settings,
             quarantine: Arc::default(),
             pools: DashMap::with_hasher_and_shard_amount(FxBuildHasher, 8),
             communicators: DashMap::with_hasher_and_shard_amount(FxBuildHasher, 2),

@@ -19,13 +19,14 @@ impl Inner {
         not_forked()?;
         let runtime = &device.runtime;
         runtime.release_orphans();
+        let options = options.or(&runtime.0.settings);
         let quarantine = runtime.0.quarantine.clone();
         let source = Source::new(
             device.gpu.clone(),
             quarantine,
-            options.backing,
-            options.handles,
-            options.peer_access,
+            options.backing.unwrap_or_default(),
+            options.handles.unwrap_or_default(),
+            options.peer_access.unwrap_or_default(),
         )?;
         let device_bytes = runtime.cuda().device_total_memory(device.gpu.ordinal())?;
         let pool = Arc::new(Self {

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use super::placement::{MOST_BYTES, Need, UNIT};
 use crate::memory::{Backing, GRANULE, HandlePolicy};
-use crate::{Error, Result};
+use crate::{Error, Result, Settings};
 
-/// Options for a [`Pool`](crate::Pool).
+/// Options for a [`Pool`](crate::Pool). In the default runtime, [`Settings`] replace the defaults given here.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct PoolOptions {
     pub(super) name: Option<String>,
-    pub(super) backing: Backing,
-    pub(super) handles: HandlePolicy,
-    pub(super) peer_access: bool,
+    pub(super) backing: Option<Backing>,
+    pub(super) handles: Option<HandlePolicy>,
+    pub(super) peer_access: Option<bool>,
     pub(super) limit: Option<usize>,
     pub(super) max_idle: Option<usize>,
     pub(super) chunk_bytes: Option<usize>,
@@ -33,19 +33,19 @@ impl PoolOptions {
 
     /// Where the memory comes from; VMM on the device by default.
     pub fn backing(mut self, backing: Backing) -> Self {
-        self.backing = backing;
+        self.backing = Some(backing);
         self
     }
 
     /// Which handle types the memory gets; by default fabric where it works, and always an fd.
     pub fn handles(mut self, policy: HandlePolicy) -> Self {
-        self.handles = policy;
+        self.handles = Some(policy);
         self
     }
 
     /// Lets every device that can reach this one use the memory; off by default.
     pub fn peer_access(mut self, enable: bool) -> Self {
-        self.peer_access = enable;
+        self.peer_access = Some(enable);
         self
     }
 
@@ -66,6 +66,19 @@ impl PoolOptions {
     pub fn chunk_bytes(mut self, bytes: usize) -> Self {
         self.chunk_bytes = Some(bytes);
         self
+    }
+
+    /// Fills in what was left unset.
+    pub(super) fn or(self, settings: &Settings) -> Self {
+        Self {
+            backing: self.backing.or(settings.backing),
+            handles: self.handles.or(settings.handles),
+            peer_access: self.peer_access.or(settings.peer_access),
+            limit: self.limit.or(settings.pool_limit).filter(|&limit| limit != usize::MAX),
+            max_idle: self.max_idle.or(settings.pool_max_idle),
+            chunk_bytes: self.chunk_bytes.or(settings.pool_chunk_bytes),
+            ..self
+        }
     }
 }
 

@@ -179,7 +179,7 @@ impl Inner {
             id: self.id,
             name: self.options.name.clone(),
             device: self.device.ordinal(),
-            backing: self.options.backing,
+            backing: self.options.backing.unwrap_or_default(),
             handles: self.source.template.handles,
             fabric_fallback: self.source.fabric_fallback.clone(),
             peers: self.source.peers.iter().map(|&peer| peer as usize).collect(),

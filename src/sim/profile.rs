@@ -3,6 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::parse::{Parsed, choice, number, plain, size, switch};
 use crate::sys::cuda::abi;
 use crate::{Error, Result};
 
@@ -136,30 +137,6 @@ const KEYS: &str = "devices, device_bytes, peers, fabric, vmm, rdma, dma_buf, rd
     nccl_local_register, nccl_windows, gdrcopy, gdrcopy_persistent, gdrcopy_dma_buf, bar1, host, fabric_domain, \
     driver_version, polls, timeout_ms";
 
-/// A value, or a description of what would have been one.
-type Parsed<T> = Result<T, String>;
-
-fn number<T: FromStr>(text: &str) -> Parsed<T> {
-    text.parse().map_err(|_| "a whole number".into())
-}
-
-fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
-    let found = choices.iter().find(|choice| choice.0 == text);
-    found.map(|choice| choice.1).ok_or_else(|| choices.iter().map(|c| c.0).collect::<Vec<_>>().join(" or "))
-}
-
-fn switch(text: &str) -> Parsed<bool> {
-    choice(text, &[("on", true), ("off", false), ("true", true), ("false", false), ("1", true), ("0", false)])
-}
-
-fn size(text: &str) -> Parsed<usize> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = unit.trim().trim_end_matches("ib").trim_end_matches('b');
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == unit);
-    let bytes = power.and_then(|power| digits.parse::<usize>().ok()?.checked_mul(1 << (10 * power)));
-    bytes.ok_or_else(|| "a size such as 256M".into())
-}
-
 fn version(text: &str) -> Parsed<Option<Vec<i32>>> {
     if switch(text) == Ok(false) {
         return Ok(None);
@@ -178,7 +155,7 @@ impl Profile {
 
     fn apply(&mut self, list: &str) -> Result<()> {
         for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
-            let plain = item.to_ascii_lowercase().replace('-', "_");
+            let plain = plain(item);
             let wrong =
                 |expected| Error::invalid(format!("simulator profile `{item}`: expected {expected}."));
             match plain.split_once('=') {

@@ -12,6 +12,11 @@ macro_rules! usage {
         }
 
         impl Usage {
+            /// The field of this name.
+            pub fn get(&self, name: &str) -> Option<usize> {
+                [$((stringify!($field), self.$field),)*].into_iter().find(|row| row.0 == name).map(|row| row.1)
+            }
+
             pub(super) fn lines(&self) -> Vec<String> {
                 let live = [$((self.$field, $text),)*].into_iter().filter(|row| row.0 != 0);
                 live.map(|(count, text)| format!("{count} {text}")).collect()

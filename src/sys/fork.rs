@@ -24,7 +24,8 @@ pub(crate) fn forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
 
+/// Fails in a child that was forked after the driver was loaded. It takes no lock.
 #[inline]
-pub(crate) fn not_forked() -> Result<()> {
+pub fn not_forked() -> Result<()> {
     if forked() { Err(Error::Forked) } else { Ok(()) }
 }

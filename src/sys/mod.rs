@@ -16,7 +16,8 @@ use std::sync::Arc;
 
 pub use context::{Context, Current};
 pub use cuda::{Cuda, CudaError};
-pub(crate) use fork::{forked, not_forked, watch as watch_forks};
+pub use fork::not_forked;
+pub(crate) use fork::{forked, watch as watch_forks};
 pub use gdrcopy::{GdrApi, GdrError};
 pub use nccl::{NcclApi, NcclError};
 pub use stream::{AsStream, Event, Stream, StreamRef};

@@ -1,0 +1,119 @@
+//! Allocating and freeing, plainly and on bare streams.
+
+use std::ffi::{c_char, c_void};
+
+use dunnage::{AllocOptions, Pool, Result};
+
+use crate::args::{self, Out, unless_zero, versioned};
+use crate::call::{call, dunnage_status, runtime};
+use crate::handle;
+use crate::pool::dunnage_pool;
+
+/// Options for one buffer. Zero is the default of each.
+#[repr(C)]
+pub struct dunnage_alloc_options {
+    struct_size: usize,
+    /// A power of two up to 2 MiB. Every buffer is aligned to at least 256 bytes.
+    alignment: usize,
+    /// What queries, leak lists and reports call the buffer.
+    label: *const c_char,
+    /// Nonzero gives the buffer a chunk of its own, at offset zero.
+    dedicated: i64,
+}
+versioned!(dunnage_alloc_options);
+
+pub(crate) unsafe fn alloc_options(options: *const dunnage_alloc_options) -> Result<AllocOptions> {
+    let given = args::read(options)?;
+    let options = unless_zero(AllocOptions::new(), given.alignment, AllocOptions::alignment);
+    Ok(args::text(given.label).into_iter().fold(options.dedicated(given.dedicated != 0), AllocOptions::label))
+}
+
+/// Calls `action` with the pool of a buffer, unless it is null.
+#[inline]
+pub(crate) fn in_pool_of(ptr: *mut c_void, action: impl FnOnce(&Pool, usize) -> Result<()>) -> Result<()> {
+    match ptr as usize {
+        0 => Ok(()),
+        address => action(&runtime()?.pool_of(address)?, address),
+    }
+}
+
+/// A buffer with unspecified contents, ready for any stream. Zero bytes give NULL. It is blocking only at the pool's
+/// limit or when the device is out of memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_alloc(
+    pool: *mut dunnage_pool,
+    bytes: usize,
+    out: *mut *mut c_void,
+) -> dunnage_status {
+    call(|| Out::new(out, "out")?.put(handle::peek(pool)?.pool.alloc_raw(bytes)? as _))
+}
+
+/// As dunnage_alloc, with options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_alloc_with(
+    pool: *mut dunnage_pool,
+    bytes: usize,
+    options: *const dunnage_alloc_options,
+    out: *mut *mut c_void,
+) -> dunnage_status {
+    call(|| {
+        Out::new(out, "out")?
+            .put(handle::peek(pool)?.pool.alloc_raw_with(bytes, &alloc_options(options)?)? as _)
+    })
+}
+
+/// Blocking. Frees a buffer of any pool after all work in its context, as cudaFree does. NULL is fine; anything else
+/// that is not the start of a live buffer is an error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_free(ptr: *mut c_void) -> dunnage_status {
+    call(|| in_pool_of(ptr, |pool, address| pool.free_raw(address)))
+}
+
+/// A buffer for work queued on `stream`, a cudaStream_t, from now on. Other streams must be ordered after that point.
+/// Memory allocated in a capture is not reused until that graph and its executables are gone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_alloc_async(
+    pool: *mut dunnage_pool,
+    bytes: usize,
+    stream: *mut c_void,
+    out: *mut *mut c_void,
+) -> dunnage_status {
+    call(|| {
+        Out::new(out, "out")?.put(handle::peek(pool)?.pool.alloc_raw_on(bytes, args::stream(stream))? as _)
+    })
+}
+
+/// As dunnage_alloc_async, with options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_alloc_async_with(
+    pool: *mut dunnage_pool,
+    bytes: usize,
+    stream: *mut c_void,
+    options: *const dunnage_alloc_options,
+    out: *mut *mut c_void,
+) -> dunnage_status {
+    call(|| {
+        let (out, pool) = (Out::new(out, "out")?, &handle::peek(pool)?.pool);
+        out.put(pool.alloc_raw_on_with(bytes, args::stream(stream), &alloc_options(options)?)? as _)
+    })
+}
+
+/// Frees a buffer after the work queued on `stream` so far, without waiting. The stream may be destroyed at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_free_async(ptr: *mut c_void, stream: *mut c_void) -> dunnage_status {
+    call(|| in_pool_of(ptr, |pool, address| pool.free_raw_on(address, args::stream(stream))))
+}
+
+/// Says that a further stream uses a buffer, so that it is not reused too early. For a bound stream this covers all
+/// work up to the free; for any other, the work queued so far.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_mark_used(ptr: *mut c_void, stream: *mut c_void) -> dunnage_status {
+    call(|| in_pool_of(ptr, |pool, address| pool.mark_used(address, args::stream(stream))))
+}
+
+/// Keeps a buffer's memory, even after it is freed, until the graph that `stream` is capturing and all its
+/// executables are gone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_tie_to_graph(ptr: *mut c_void, stream: *mut c_void) -> dunnage_status {
+    call(|| in_pool_of(ptr, |pool, address| pool.tie_to_graph(address, args::stream(stream))))
+}

@@ -1,0 +1,90 @@
+//! The default pools, and the entry points that PyTorch and CuPy call.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::{Mutex, PoisonError};
+
+use dunnage::{PoolOptions, Result};
+
+use crate::alloc::{dunnage_free, dunnage_free_async};
+use crate::args::{self, Out};
+use crate::call::{self, call, dunnage_status};
+use crate::handle;
+use crate::pool::{self, dunnage_pool};
+
+/// The handle of each device's default pool. Taken before the table of handles, and never held over a driver call.
+static DEFAULT_POOLS: Mutex<BTreeMap<c_int, usize>> = Mutex::new(BTreeMap::new());
+
+fn default_pool(device: c_int) -> Result<*mut dunnage_pool> {
+    let pools = || DEFAULT_POOLS.lock().unwrap_or_else(PoisonError::into_inner);
+    let open = |pools: &BTreeMap<c_int, usize>| {
+        pools.get(&device).map(|&pool| pool as *mut dunnage_pool).filter(|&pool| handle::get(pool).is_ok())
+    };
+    if let Some(pool) = open(&pools()) {
+        return Ok(pool);
+    }
+    let made = pool::create(&call::device(device)?, PoolOptions::new().name("default"))?;
+    let mut pools = pools();
+    let Some(other) = open(&pools) else {
+        pools.insert(device, made as usize);
+        return Ok(made);
+    };
+    drop(pools);
+    handle::remove(made).map(|_| other)
+}
+
+/// These entry points return no status, so a failure is logged too.
+fn log_failure(status: dunnage_status) {
+    if status != 0 {
+        // SAFETY: the message is always a string.
+        tracing::error!("{}", unsafe { CStr::from_ptr(call::last_message()) }.to_string_lossy());
+    }
+}
+
+fn or_null(allocate: impl FnOnce() -> Result<usize>) -> *mut c_void {
+    let mut address = 0;
+    log_failure(call(|| allocate().map(|allocated| address = allocated)));
+    address as _
+}
+
+/// A device's default pool, which the entry points below use and the DUNNAGE_* settings shape. It is made on first
+/// use, and again after it is destroyed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_default_pool(device: c_int, out: *mut *mut dunnage_pool) -> dunnage_status {
+    call(|| Out::new(out, "out")?.put(default_pool(device)?))
+}
+
+/// For PyTorch's CUDAPluggableAllocator and MemPool: dunnage_alloc_async on the default pool. A failure gives NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_torch_alloc(
+    bytes: usize,
+    device: c_int,
+    stream: *mut c_void,
+) -> *mut c_void {
+    or_null(|| handle::get(default_pool(device)?)?.pool.alloc_raw_on(bytes, args::stream(stream)))
+}
+
+/// For PyTorch: dunnage_free_async.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_torch_free(
+    ptr: *mut c_void,
+    bytes: usize,
+    device: c_int,
+    stream: *mut c_void,
+) {
+    let _ = (bytes, device);
+    log_failure(dunnage_free_async(ptr, stream));
+}
+
+/// For CuPy's CFunctionAllocator: dunnage_alloc on `pool`, or on the default pool if that is NULL. A failure gives NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_cupy_alloc(pool: *mut dunnage_pool, bytes: usize, device: c_int) -> *mut c_void {
+    or_null(|| handle::get(if pool.is_null() { default_pool(device)? } else { pool })?.pool.alloc_raw(bytes))
+}
+
+/// For CuPy: dunnage_free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_cupy_free(pool: *mut dunnage_pool, ptr: *mut c_void, device: c_int) {
+    let _ = (pool, device);
+    log_failure(dunnage_free(ptr));
+}

@@ -1,0 +1,107 @@
+//! Handles: numbers dressed as pointers, so that a closed, wrong or made-up one is an error and is never followed.
+//!
+//! An object is a `pub struct dunnage_thing` without `repr(C)`, which the header declares as opaque.
+
+use std::any::{Any, type_name};
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use dunnage::{Error, Result};
+use slab::Slab;
+
+use crate::args::null;
+use crate::call::invalid;
+
+const SLOTS: usize = 1 << 18;
+/// The top byte of every handle, which no address has. Below it are a serial number and the slot.
+const MARK: usize = 0xd0 << 56;
+const SERIALS: usize = (1 << 56) / SLOTS;
+
+struct Slot {
+    /// The handle of the object, or zero.
+    handle: AtomicUsize,
+    /// Written under `BOOK`, and only while `handle` is zero.
+    object: UnsafeCell<Option<Arc<dyn Any + Send + Sync>>>,
+}
+
+// SAFETY: `object` is read under `BOOK`, or by `peek`, whose caller rules out a removal.
+unsafe impl Sync for Slot {}
+
+struct Book {
+    taken: Slab<()>,
+    issued: usize,
+}
+
+static TABLE: [Slot; SLOTS] =
+    [const { Slot { handle: AtomicUsize::new(0), object: UnsafeCell::new(None) } }; SLOTS];
+/// No other lock is taken and no object is dropped under it.
+static BOOK: Mutex<Book> = Mutex::new(Book { taken: Slab::new(), issued: 0 });
+
+fn book() -> MutexGuard<'static, Book> {
+    BOOK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Gives `object` a handle.
+pub(crate) fn insert<T: Any + Send + Sync>(object: T) -> Result<*mut T> {
+    let mut book = book();
+    if book.taken.len() == SLOTS {
+        drop(book);
+        return Err(Error::Busy(format!("{SLOTS} handles are open, which is the most. Close some.")));
+    }
+    book.issued += 1;
+    let position = book.taken.insert(());
+    let handle = MARK + book.issued % SERIALS * SLOTS + position;
+    // SAFETY: we hold the book, and the slot has no handle.
+    unsafe { *TABLE[position].object.get() = Some(Arc::new(object)) };
+    TABLE[position].handle.store(handle, Ordering::Release);
+    Ok(std::ptr::without_provenance_mut(handle))
+}
+
+/// Borrows the object without a lock or a write, for the fast paths.
+///
+/// # Safety
+/// The handle is not removed while the result is in use.
+#[inline]
+pub(crate) unsafe fn peek<'a, T: Any>(handle: *const T) -> Result<&'a T> {
+    let slot = &TABLE[handle.addr() % SLOTS];
+    if handle.is_null() || slot.handle.load(Ordering::Acquire) != handle.addr() {
+        return Err(refusal(handle, false));
+    }
+    let object = (*slot.object.get()).as_deref().and_then(|object| object.downcast_ref());
+    object.ok_or_else(|| refusal(handle, true))
+}
+
+/// The object, which stays alive even if another thread closes the handle.
+pub(crate) fn get<T: Any + Send + Sync>(handle: *const T) -> Result<Arc<T>> {
+    let _book = book();
+    // SAFETY: nothing is removed while we hold the book.
+    let object = unsafe { peek(handle).map(|_| (*TABLE[handle.addr() % SLOTS].object.get()).clone()) }?;
+    object.and_then(|object| object.downcast().ok()).ok_or_else(|| refusal(handle, true))
+}
+
+/// Ends the handle, and gives the object.
+pub(crate) fn remove<T: Any + Send + Sync>(handle: *const T) -> Result<Arc<T>> {
+    let (mut book, position) = (book(), handle.addr() % SLOTS);
+    // SAFETY: we hold the book, and the handle is ended before its object is taken.
+    let object = unsafe {
+        peek(handle)?;
+        TABLE[position].handle.store(0, Ordering::Release);
+        (*TABLE[position].object.get()).take()
+    };
+    book.taken.remove(position);
+    object.and_then(|object| object.downcast().ok()).ok_or_else(|| refusal(handle, true))
+}
+
+#[cold]
+fn refusal<T>(handle: *const T, is_live: bool) -> Error {
+    let name = type_name::<T>().rsplit("::").next().unwrap_or_default();
+    match handle.addr() {
+        0 => null(name.trim_start_matches("dunnage_")),
+        _ if is_live => {
+            invalid(format!("{handle:p} is a handle, but not a {name}. Check the arguments' order."))
+        }
+        number if number >> 56 == MARK >> 56 => Error::Closed(format!("the {name} {handle:p}")),
+        _ => invalid(format!("{handle:p} is not a {name}. Pass the handle itself, not its address.")),
+    }
+}

@@ -1,0 +1,87 @@
+//! The NCCL registrar and its lock.
+
+use std::ffi::{c_char, c_void};
+use std::sync::Arc;
+
+use dunnage::sys::NcclApi;
+use dunnage::{Nccl, NcclOptions, Result};
+
+use crate::args::{self, Out, null, versioned};
+use crate::call::{call, dunnage_status, runtime};
+use crate::handle;
+use crate::registrar::{Sort, dunnage_registrar};
+
+/// One of NCCL's functions. DUNNAGE_NCCL_FUNCTION(ncclGetVersion) makes one.
+#[repr(C)]
+pub struct dunnage_nccl_function {
+    name: *const c_char,
+    address: Option<unsafe extern "C" fn()>,
+}
+
+/// Options for an NCCL registrar. Zero is the default of each.
+#[repr(C)]
+pub struct dunnage_nccl_options {
+    struct_size: usize,
+    /// Nonzero also takes memory that is not VMM device memory. NCCL does not use it for zero copy within a node, and
+    /// ranks whose buffers differ in this can hang. Async-pool memory is refused regardless.
+    allow_non_vmm: i32,
+    /// Nonzero makes it an error, not a fallback, when NCCL's own settings switch registration off.
+    require_registration: i32,
+    /// The NCCL that made the communicator, if it is linked statically or the process has several: an array that
+    /// begins with DUNNAGE_NCCL_FUNCTIONS. By default the one copy that the process has loaded is used.
+    functions: *const dunnage_nccl_function,
+    /// The length of that array.
+    function_count: usize,
+}
+versioned!(dunnage_nccl_options);
+
+impl dunnage_nccl_options {
+    /// The NCCL made of `functions`, if there are any.
+    pub(crate) unsafe fn library(&self) -> Result<Option<Arc<dyn NcclApi>>> {
+        let mut named = Vec::new();
+        for function in args::slice(self.functions, self.function_count, "functions")? {
+            let name = args::text(function.name).ok_or_else(|| null("functions[].name"))?;
+            named.push((name, function.address.map_or(0, |address| address as usize)));
+        }
+        let resolve = |name: &str| named.iter().find(|known| known.0 == name).map_or(0, |known| known.1) as _;
+        Ok((!named.is_empty()).then(|| dunnage::sys::nccl::from_functions(&resolve)))
+    }
+}
+
+/// The registrar for an ncclComm_t, which may not be destroyed until the registrar is closed or abandoned.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_registrar_nccl(
+    comm: *mut c_void,
+    options: *const dunnage_nccl_options,
+    out: *mut *mut dunnage_registrar,
+) -> dunnage_status {
+    call(|| {
+        let (out, given) = (Out::new(out, "out")?, args::read(options)?);
+        let options = NcclOptions::new()
+            .allow_non_vmm(given.allow_non_vmm != 0)
+            .require_registration(given.require_registration != 0);
+        let options = given.library()?.into_iter().fold(options, NcclOptions::library);
+        let nccl = Nccl::with_options(runtime()?, comm, options)?;
+        out.put(handle::insert(dunnage_registrar { registrar: (*nccl).clone(), sort: Sort::Nccl(nccl) })?)
+    })
+}
+
+/// Keeps dunnage's calls on other threads off the communicator, for a threaded program to hold around its own
+/// enqueues. It is re-entrant. A thread that holds one such lock only tries another, and may get DUNNAGE_ERROR_BUSY.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_nccl_lock(registrar: *mut dunnage_registrar) -> dunnage_status {
+    call(|| handle::get(registrar)?.nccl()?.lock().map(std::mem::forget))
+}
+
+/// Undoes one dunnage_nccl_lock of this thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_nccl_unlock(registrar: *mut dunnage_registrar) -> dunnage_status {
+    call(|| handle::get(registrar)?.nccl()?.unlock())
+}
+
+/// Forgets all registrations without calling NCCL, for a communicator that is aborted or about to be. It waits for
+/// nothing. Other threads may still be using the handle, so it lives on until dunnage_registrar_close.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_nccl_abandon(registrar: *mut dunnage_registrar) -> dunnage_status {
+    call(|| handle::get(registrar)?.nccl().map(Nccl::abandon))
+}

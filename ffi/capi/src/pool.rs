@@ -1,0 +1,181 @@
+//! Making, attaching, trimming and destroying pools.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::Arc;
+
+use dunnage::sys::Context;
+use dunnage::sys::cuda::RawContext;
+use dunnage::{Backing, Device, Error, HandlePolicy, Pool, PoolOptions, Result};
+
+use crate::args::{self, Out, unknown, unless_zero, versioned};
+use crate::call::{self, call, dunnage_status, invalid, runtime};
+use crate::handle;
+use crate::registrar::dunnage_registrar;
+
+/// GPU workspace that is registered before it is handed out.
+pub struct dunnage_pool {
+    pub(crate) pool: Pool,
+    /// Each bound stream holds a clone.
+    pub(crate) bindings: Arc<()>,
+}
+
+/// In any option: what the DUNNAGE_* settings say, or else the documented default.
+pub const DUNNAGE_DEFAULT: i32 = 0;
+/// Switches an option on.
+pub const DUNNAGE_ON: i32 = 1;
+/// Switches an option off, whatever the settings say.
+pub const DUNNAGE_OFF: i32 = -1;
+
+/// Device memory from cuMemCreate: what NCCL needs for zero copy.
+pub const DUNNAGE_BACKING_VMM: i32 = 1;
+/// Device memory from cuMemAlloc, for MPI stacks that only have legacy IPC.
+pub const DUNNAGE_BACKING_MEM_ALLOC: i32 = 2;
+/// Host memory from cuMemCreate, on the NUMA node nearest to the device.
+pub const DUNNAGE_BACKING_HOST_NUMA: i32 = 3;
+/// The same, on the node `numa_node`.
+pub const DUNNAGE_BACKING_HOST_NUMA_NODE: i32 = 4;
+
+/// Fabric and fd handles where fabric works, and otherwise fd alone, with the reason kept.
+pub const DUNNAGE_HANDLES_AUTO: i32 = 1;
+/// Fabric and fd handles, or an error.
+pub const DUNNAGE_HANDLES_FABRIC: i32 = 2;
+/// An fd handle alone. Fabric is not tried.
+pub const DUNNAGE_HANDLES_FD: i32 = 3;
+
+/// Options for a pool. Zero is the default of each.
+#[repr(C)]
+pub struct dunnage_pool_options {
+    struct_size: usize,
+    /// What reports call the pool.
+    name: *const c_char,
+    /// One of DUNNAGE_BACKING_*; VMM by default.
+    backing: i32,
+    /// For DUNNAGE_BACKING_HOST_NUMA_NODE.
+    numa_node: u32,
+    /// One of DUNNAGE_HANDLES_*; AUTO by default.
+    handles: i32,
+    /// DUNNAGE_ON lets every device that can reach this one use the memory; off by default.
+    peer_access: i32,
+    /// The most bytes to take from the driver; unlimited by default, and with SIZE_MAX.
+    limit: usize,
+    /// The most bytes of idle chunks to keep; a quarter of the device by default. 1 keeps none.
+    max_idle: usize,
+    /// The least that the pool grows by. By default that rises with the pool, from 8 MiB to 256 MiB.
+    chunk_bytes: usize,
+    /// A CUcontext of the device that outlives the pool; the primary context by default.
+    context: *mut c_void,
+}
+versioned!(dunnage_pool_options);
+
+impl dunnage_pool_options {
+    unsafe fn options(&self) -> Result<PoolOptions> {
+        let mut options = args::text(self.name).into_iter().fold(PoolOptions::new(), PoolOptions::name);
+        options = match self.backing {
+            DUNNAGE_DEFAULT => options,
+            DUNNAGE_BACKING_VMM => options.backing(Backing::Vmm),
+            DUNNAGE_BACKING_MEM_ALLOC => options.backing(Backing::MemAlloc),
+            DUNNAGE_BACKING_HOST_NUMA => options.backing(Backing::HostNuma(None)),
+            DUNNAGE_BACKING_HOST_NUMA_NODE => options.backing(Backing::HostNuma(Some(self.numa_node))),
+            other => return Err(unknown("backing", other, "DUNNAGE_BACKING_*")),
+        };
+        options = match self.handles {
+            DUNNAGE_DEFAULT => options,
+            DUNNAGE_HANDLES_AUTO => options.handles(HandlePolicy::Auto),
+            DUNNAGE_HANDLES_FABRIC => options.handles(HandlePolicy::Fabric),
+            DUNNAGE_HANDLES_FD => options.handles(HandlePolicy::Fd),
+            other => return Err(unknown("handles", other, "DUNNAGE_HANDLES_*")),
+        };
+        options = match self.peer_access {
+            DUNNAGE_DEFAULT => options,
+            DUNNAGE_ON | DUNNAGE_OFF => options.peer_access(self.peer_access == DUNNAGE_ON),
+            other => return Err(unknown("peer_access", other, "DUNNAGE_ON and DUNNAGE_OFF")),
+        };
+        options = unless_zero(options, self.limit, PoolOptions::limit);
+        options = unless_zero(options, self.max_idle, PoolOptions::max_idle);
+        Ok(unless_zero(options, self.chunk_bytes, PoolOptions::chunk_bytes))
+    }
+
+    unsafe fn device(&self, ordinal: c_int) -> Result<Device> {
+        if self.context.is_null() {
+            return call::device(ordinal);
+        }
+        let context = Context::borrowed(runtime()?.cuda(), RawContext(self.context as usize), ())?;
+        match context.ordinal() as c_int {
+            actual if actual == ordinal => runtime()?.device_in(context),
+            actual => {
+                Err(invalid(format!("the context is of device {actual}, not {ordinal}. Pass that number.")))
+            }
+        }
+    }
+}
+
+pub(crate) fn create(device: &Device, options: PoolOptions) -> Result<*mut dunnage_pool> {
+    handle::insert(dunnage_pool { pool: Pool::with_options(device, options)?, bindings: Arc::default() })
+}
+
+/// Makes a pool on a device. It takes no memory until it is used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_pool_create(
+    device: c_int,
+    options: *const dunnage_pool_options,
+    out: *mut *mut dunnage_pool,
+) -> dunnage_status {
+    call(|| {
+        let (out, given) = (Out::new(out, "out")?, args::read(options)?);
+        let options = given.options()?;
+        out.put(create(&given.device(device)?, options)?)
+    })
+}
+
+/// Blocking. Deregisters the pool's chunks and gives them back. It is refused with DUNNAGE_ERROR_BUSY while a buffer
+/// is live, a stream is bound or a lease holds a chunk.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_pool_destroy(pool: *mut dunnage_pool) -> dunnage_status {
+    call(|| {
+        let object = handle::get(pool)?;
+        let stats = object.pool.stats();
+        let (count, what) =
+            match (stats.live_buffers, Arc::strong_count(&object.bindings) - 1, stats.leased_bytes) {
+                (0, 0, 0) => return handle::remove(pool).map(drop),
+                (0, 0, bytes) => (bytes, "bytes under a lease. Release the leases first"),
+                (0, streams, _) => (streams, "bound stream(s). Unbind them first"),
+                (buffers, ..) => {
+                    (buffers, "live buffer(s). Free them first; dunnage_pool_buffers lists them")
+                }
+            };
+        Err(Error::Busy(format!("the pool cannot be destroyed: it has {count} {what}.")))
+    })
+}
+
+/// Registers all the pool's chunks, present and future, until the registrar is detached or closed. If this fails,
+/// nothing has changed. While it is attached, growth that it cannot register fails too.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_pool_attach(
+    pool: *mut dunnage_pool,
+    registrar: *mut dunnage_registrar,
+) -> dunnage_status {
+    call(|| handle::get(pool)?.pool.attach(&handle::get(registrar)?.registrar))
+}
+
+/// Undoes the registrations of all chunks with one registrar, or none if one is leased. For NCCL it is blocking.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_pool_detach(
+    pool: *mut dunnage_pool,
+    registrar: *mut dunnage_registrar,
+) -> dunnage_status {
+    call(|| handle::get(pool)?.pool.detach(&handle::get(registrar)?.registrar))
+}
+
+/// Makes sure that `bytes` in one piece are free and registered, so that allocations which fit in them call neither
+/// the driver nor a registrar.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_pool_reserve(pool: *mut dunnage_pool, bytes: usize) -> dunnage_status {
+    call(|| handle::get(pool)?.pool.reserve(bytes))
+}
+
+/// Blocking. Gives idle chunks back to the driver until at most `keep_bytes` of them are left. Chunks that a lease
+/// or a graph holds stay, and the statistics show them.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_pool_trim(pool: *mut dunnage_pool, keep_bytes: usize) -> dunnage_status {
+    call(|| handle::get(pool)?.pool.trim(keep_bytes).map(drop))
+}

@@ -1,0 +1,34 @@
+//! Streams and events.
+
+use dunnage::sys::CudaError;
+use dunnage::sys::cuda::{RawContext, RawEvent, RawStream};
+
+use crate::export::{Code, put, require};
+
+pub type Callback = Option<unsafe extern "C" fn(usize)>;
+
+exports! { |cuda, null|
+    fn cuStreamCreate(out: *mut RawStream, flags: u32) { put(out, || cuda.stream_create(flags, 0)) }
+    fn cuStreamCreateWithPriority(out: *mut RawStream, flags: u32, priority: i32) { put(out, || cuda.stream_create(flags, priority)) }
+    fn cuStreamDestroy_v2(stream: RawStream) { cuda.stream_destroy(stream) }
+    fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: RawStream) { cuda.stream_synchronize(null.or(stream)) }
+    fn cuStreamQuery | cuStreamQuery_ptsz(stream: RawStream) { require(cuda.stream_query(null.or(stream))?, CudaError::NOT_READY) }
+    fn cuStreamGetId | cuStreamGetId_ptsz(stream: RawStream, out: *mut u64) { put(out, || cuda.stream_id(null.or(stream))) }
+    fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: RawStream, out: *mut RawContext) {
+        put(out, || cuda.stream_context(null.or(stream)))
+    }
+    fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: RawStream, event: RawEvent, flags: u32) {
+        require(flags == 0, CudaError::NOT_SUPPORTED)?;
+        cuda.stream_wait(null.or(stream), event)
+    }
+    fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: RawStream, function: Callback, data: usize) {
+        let function = function.ok_or(Code(CudaError::INVALID_VALUE))?;
+        cuda.launch_host(null.or(stream), Box::new(move || function(data)))
+    }
+
+    fn cuEventCreate(out: *mut RawEvent, flags: u32) { put(out, || cuda.event_create(flags)) }
+    fn cuEventDestroy_v2(event: RawEvent) { cuda.event_destroy(event) }
+    fn cuEventRecord | cuEventRecord_ptsz(event: RawEvent, stream: RawStream) { cuda.event_record(event, null.or(stream)) }
+    fn cuEventQuery(event: RawEvent) { require(cuda.event_query(event)?, CudaError::NOT_READY) }
+    fn cuEventSynchronize(event: RawEvent) { cuda.event_synchronize(event) }
+}

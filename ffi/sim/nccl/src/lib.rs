@@ -1,0 +1,104 @@
+//! The stand-in `libnccl.so.2`: NCCL's C functions on the simulator in the stand-in `libcuda.so.1`.
+//!
+//! # Safety
+//! Each exported function has the contract of the real one.
+#![allow(non_snake_case, reason = "these are NCCL's names")]
+#![allow(unsafe_op_in_unsafe_fn, reason = "one contract, stated above")]
+
+#[path = "../../attach.rs"]
+mod attach;
+
+use std::ffi::{CStr, c_char};
+use std::sync::{Arc, LazyLock};
+
+use dunnage::sys::cuda::RawStream;
+use dunnage::sys::nccl::{NcclResult, RawComm, UniqueId};
+use dunnage::sys::{NcclApi, NcclError};
+
+static NCCL: LazyLock<Option<Arc<dyn NcclApi>>> = LazyLock::new(|| attach::platform()?.nccl(true).ok());
+
+fn run(body: &dyn Fn(&dyn NcclApi) -> NcclResult) -> i32 {
+    attach::status(NcclError::INTERNAL, || {
+        body(NCCL.as_deref().ok_or(NcclError::SYSTEM)?).map_err(|error| match error.code {
+            NcclError::MISSING => NcclError::INVALID_USAGE,
+            code => code,
+        })
+    })
+}
+
+fn invalid() -> NcclError {
+    NcclError::new("", NcclError::INVALID_ARGUMENT)
+}
+
+/// Makes a value, unless there is nowhere to put it.
+unsafe fn put<T>(out: *mut T, make: impl FnOnce() -> NcclResult<T>) -> NcclResult {
+    if out.is_null() { Err(invalid()) } else { make().map(|value| out.write(value)) }
+}
+
+/// The size of `count` elements of an `ncclDataType_t`.
+fn bytes(count: usize, datatype: i32) -> NcclResult<usize> {
+    const SIZES: [usize; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
+    SIZES.get(datatype as usize).and_then(|size| size.checked_mul(count)).ok_or_else(invalid)
+}
+
+macro_rules! exports {
+    (|$nccl:ident| $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
+            run(&|$nccl| $body)
+        }
+    )*};
+}
+
+exports! { |nccl|
+    fn ncclGetVersion(out: *mut i32) { put(out, || nccl.version()) }
+    fn ncclGetUniqueId(out: *mut UniqueId) { put(out, || nccl.unique_id()) }
+    fn ncclCommInitRank(out: *mut RawComm, ranks: i32, id: UniqueId, rank: i32) { put(out, || nccl.init_rank(ranks, id, rank)) }
+    fn ncclCommInitRankConfig(out: *mut RawComm, ranks: i32, id: UniqueId, rank: i32, _config: usize) {
+        put(out, || nccl.init_rank(ranks, id, rank))
+    }
+    fn ncclCommSplit(comm: RawComm, color: i32, key: i32, out: *mut RawComm, _config: usize) { put(out, || nccl.split(comm, color, key)) }
+    fn ncclCommFinalize(comm: RawComm) { nccl.async_error(comm).map(drop) }
+    fn ncclCommDestroy(comm: RawComm) { nccl.destroy(comm) }
+    fn ncclCommAbort(comm: RawComm) { nccl.abort(comm) }
+    fn ncclCommCuDevice(comm: RawComm, out: *mut i32) { put(out, || nccl.device(comm)) }
+    fn ncclCommCount(comm: RawComm, out: *mut i32) { put(out, || nccl.count(comm)) }
+    fn ncclCommUserRank(comm: RawComm, out: *mut i32) { put(out, || nccl.rank(comm)) }
+    fn ncclCommGetAsyncError(comm: RawComm, out: *mut i32) { put(out, || nccl.async_error(comm)) }
+
+    fn ncclMemAlloc(out: *mut usize, size: usize) { put(out, || nccl.mem_alloc(size)) }
+    fn ncclMemFree(address: usize) { nccl.mem_free(address) }
+    fn ncclCommRegister(comm: RawComm, address: usize, size: usize, out: *mut usize) { put(out, || nccl.register(comm, address, size)) }
+    fn ncclCommDeregister(comm: RawComm, handle: usize) { nccl.deregister(comm, handle) }
+    fn ncclCommWindowRegister(comm: RawComm, address: usize, size: usize, out: *mut usize, flags: i32) {
+        put(out, || nccl.window_register(comm, address, size, flags))
+    }
+    fn ncclCommWindowDeregister(comm: RawComm, window: usize) { nccl.window_deregister(comm, window) }
+
+    fn ncclGroupStart() { nccl.group_start() }
+    fn ncclGroupEnd() { nccl.group_end() }
+    fn ncclSend(from: usize, count: usize, datatype: i32, peer: i32, comm: RawComm, stream: RawStream) {
+        nccl.send(from, bytes(count, datatype)?, peer, comm, stream)
+    }
+    fn ncclRecv(to: usize, count: usize, datatype: i32, peer: i32, comm: RawComm, stream: RawStream) {
+        nccl.recv(to, bytes(count, datatype)?, peer, comm, stream)
+    }
+    fn ncclAllGather(from: usize, to: usize, count: usize, datatype: i32, comm: RawComm, stream: RawStream) {
+        nccl.all_gather(from, to, bytes(count, datatype)?, comm, stream)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetErrorString(code: i32) -> *const c_char {
+    const NAMES: [&CStr; 8] = [
+        c"ncclSuccess",
+        c"ncclUnhandledCudaError",
+        c"ncclSystemError",
+        c"ncclInternalError",
+        c"ncclInvalidArgument",
+        c"ncclInvalidUsage",
+        c"ncclRemoteError",
+        c"ncclInProgress",
+    ];
+    NAMES.get(code as usize).unwrap_or(&c"unknown result code").as_ptr()
+}

@@ -1,0 +1,148 @@
+//! The `DUNNAGE_*` environment variables, all declared here. docs/settings.md has the same table.
+
+use std::ffi::OsString;
+
+use tracing::Level;
+
+use crate::memory::{Backing, HandlePolicy};
+use crate::parse::{Parsed, choice, number, plain, size, switch};
+use crate::{Error, Result};
+
+macro_rules! settings {
+    ($($(#[$doc:meta])* $variable:ident => $field:ident: $type:ty = $parse:expr,)*) => {
+        /// What the environment asks for. The [default runtime](crate::Runtime::system) reads it once, when it
+        /// starts, and options that a program sets win over it. `None` stands for the built-in default.
+        #[derive(Debug, Clone, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Settings {
+            $(#[doc = concat!("`", stringify!($variable), "`:")] $(#[$doc])* pub $field: Option<$type>,)*
+        }
+
+        impl Settings {
+            #[cfg(test)]
+            const VARIABLES: &[&str] = &[$(stringify!($variable)),*];
+
+            fn read(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+                Ok(Self { $($field: value(stringify!($variable), &lookup, $parse)?,)* })
+            }
+        }
+    };
+}
+
+settings! {
+    /// where pools get their memory.
+    DUNNAGE_BACKING => backing: Backing = |text| backing(text).map(Some),
+    /// which handle types VMM memory gets.
+    DUNNAGE_HANDLES => handles: HandlePolicy = |text| handles(text).map(Some),
+    /// whether other devices can use a pool's memory.
+    DUNNAGE_PEER_ACCESS => peer_access: bool = |text| switch(text).map(Some),
+    /// the most bytes that each pool takes.
+    DUNNAGE_POOL_LIMIT => pool_limit: usize = |text| limit(text).map(Some),
+    /// the most bytes of idle chunks that each pool keeps.
+    DUNNAGE_POOL_MAX_IDLE => pool_max_idle: usize = |text| limit(text).map(Some),
+    /// the least that a pool grows by.
+    DUNNAGE_POOL_CHUNK_BYTES => pool_chunk_bytes: usize = |text| size(text).map(Some),
+    /// what libdunnage writes to standard error. Rust programs install a `tracing` subscriber instead.
+    DUNNAGE_LOG => log: Level = level,
+}
+
+impl Settings {
+    /// Reads the environment. An empty variable counts as unset, and a bad value is an error that names it.
+    pub fn from_env() -> Result<Self> {
+        Self::read(|variable| std::env::var_os(variable))
+    }
+}
+
+fn value<T>(
+    variable: &str,
+    lookup: impl Fn(&str) -> Option<OsString>,
+    parse: impl Fn(&str) -> Parsed<Option<T>>,
+) -> Result<Option<T>> {
+    let given = lookup(variable).unwrap_or_default();
+    match plain(&given.to_string_lossy()).as_str() {
+        "" => Ok(None),
+        text => parse(text).map_err(|expected| {
+            Error::invalid(format!("{variable} is {given:?}. Set it to {expected}, or unset it."))
+        }),
+    }
+}
+
+fn backing(text: &str) -> Parsed<Backing> {
+    match text.strip_prefix("host_numa:") {
+        Some(node) => number(node.trim()).map(|node| Backing::HostNuma(Some(node))),
+        None => choice(
+            text,
+            &[
+                ("vmm", Backing::Vmm),
+                ("mem_alloc", Backing::MemAlloc),
+                ("host_numa", Backing::HostNuma(None)),
+            ],
+        ),
+    }
+    .map_err(|_| "vmm, mem_alloc, host_numa or host_numa:NODE".into())
+}
+
+fn handles(text: &str) -> Parsed<HandlePolicy> {
+    choice(text, &[("auto", HandlePolicy::Auto), ("fabric", HandlePolicy::Fabric), ("fd", HandlePolicy::Fd)])
+}
+
+fn limit(text: &str) -> Parsed<usize> {
+    if text == "unlimited" {
+        Ok(usize::MAX)
+    } else {
+        size(text).map_err(|expected| expected + " or unlimited")
+    }
+}
+
+fn level(text: &str) -> Parsed<Option<Level>> {
+    match (switch(text), text) {
+        (Ok(on), _) => Ok(on.then_some(Level::INFO)),
+        (_, "warning") => Ok(Some(Level::WARN)),
+        _ => text.parse().map(Some).map_err(|_| "off, error, warn, info, debug or trace".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(variable: &str, text: &str) -> Result<Settings> {
+        Settings::read(|asked| (asked == variable).then(|| text.into()))
+    }
+
+    #[test]
+    fn values_are_taken_as_people_type_them() {
+        let sizes = [
+            ("512M", 512 << 20),
+            ("2GiB", 2 << 30),
+            (" 2 gb ", 2 << 30),
+            ("1.5g", 3 << 29),
+            ("4096", 4096),
+            ("8Mi", 8 << 20),
+            ("0", 0),
+            ("Unlimited", usize::MAX),
+        ];
+        for (text, bytes) in sizes {
+            assert_eq!(with("DUNNAGE_POOL_LIMIT", text).unwrap().pool_limit, Some(bytes), "{text}");
+        }
+        for (text, on) in
+            [("on", true), ("TRUE", true), ("1", true), ("Yes", true), ("OFF", false), ("0", false)]
+        {
+            assert_eq!(with("DUNNAGE_PEER_ACCESS", text).unwrap().peer_access, Some(on), "{text}");
+        }
+        assert_eq!(with("DUNNAGE_BACKING", "Host-NUMA:1").unwrap().backing, Some(Backing::HostNuma(Some(1))));
+        assert_eq!(with("DUNNAGE_LOG", "WARN").unwrap().log, Some(Level::WARN));
+        assert_eq!(with("DUNNAGE_LOG", "off").unwrap(), Settings::default());
+        assert_eq!(with("DUNNAGE_HANDLES", " ").unwrap(), Settings::default());
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable() {
+        for variable in Settings::VARIABLES {
+            for text in ["plenty", "-1", "1.5", "2 gbb", "1.2.3M", "M", "99999999999T", "5ib", "é"] {
+                let message = with(variable, text).unwrap_err().to_string();
+                assert!(message.starts_with(variable) && message.contains(text), "{message}");
+            }
+        }
+    }
+}
