@@ -47,7 +47,7 @@ result() { printf '%s\t%s\t%s\n' "$1" "$2" "${3:-}" >>"$work/results"; }
 # Builds with the given cargo command, and prints the executables that lie in deps/: tests or benchmarks.
 build() {
     command -v cargo >/dev/null || die "cargo was not found. Install Rust, or run a bundle made with --bundle."
-    cargo "$@" --workspace --all-features --no-run --message-format=json-render-diagnostics |
+    cargo "$@" --all-features --message-format=json-render-diagnostics |
         sed -n 's|.*"executable":"\([^"]*/deps/[^"]*\)".*|\1|p' | sort
 }
 
@@ -64,8 +64,9 @@ make_bundle() {
     [[ ! -e $bundle || -f $bundle/.dunnage-bundle || -z $(ls -A "$bundle") ]] ||
         die "$bundle is neither empty nor an earlier bundle. Choose another folder."
     local tests benches out file name
-    tests=$(build test --release) && benches=$(build bench --bench '*') || die "the build failed"
-    out=$(dirname "$(dirname "${tests%%$'\n'*}")")
+    tests=$(build test --no-run --workspace) &&
+        benches=$(build build --release --bins --examples --bench '*') || die "the build failed"
+    out=$(dirname "$(dirname "${tests%%$'\n'*}")")/../release
     rm -rf "$bundle" && mkdir -p "$bundle"/build/{deps,examples,benches} && touch "$bundle/.dunnage-bundle" || exit 2
     for file in $tests; do
         wanted "$(suite_of "$file")" && install -s "$file" "$bundle/build/deps/"
@@ -168,7 +169,7 @@ if [[ -f .dunnage-bundle ]]; then
 else
     # The GPU tests check gigabytes, which needs an optimised build.
     [[ -e /dev/nvidiactl || -e /dev/dxg ]] && profile=(--release)
-    tests=$(build test "${profile[@]}") || die "the build failed"
+    tests=$(build test --no-run --workspace "${profile[@]}") || die "the build failed"
     out=$(dirname "$(dirname "${tests%%$'\n'*}")")
 fi
 unset DUNNAGE_GPU DUNNAGE_GPU_RANKS
