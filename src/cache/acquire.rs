@@ -157,7 +157,7 @@ impl Cache {
             })?),
             None => None,
         };
-        let mut room = 0;
+        let mut room = 0usize;
         loop {
             let (call, range) = match self.next_step(client, region, wanted)? {
                 Step::Found(lease) => return Ok(Some(lease)),
@@ -178,8 +178,10 @@ impl Cache {
                         self.end_call(&mut state, client, call, true);
                     }
                     // Twice as much each time, so that a hopeless registration is tried only a few times.
-                    room = client.backend.cost(&range).max(2 * room);
-                    if self.sweep().unwrap_or(0) == 0 && self.evict(client, room) == 0 {
+                    // The end comes even if callbacks or other threads keep making more to evict.
+                    let is_last = room == usize::MAX;
+                    room = client.backend.cost(&range).max(room.saturating_mul(2));
+                    if is_last || self.sweep().unwrap_or(0) == 0 && self.evict(client, room) == 0 {
                         return Err(error);
                     }
                 }
@@ -250,7 +252,7 @@ impl Cache {
         account.stats.registrations += 1;
         let lease = match record.filter(|_| !account.closed) {
             Some(record) => {
-                let entry = Entry::open(client.id, &range, handles, region.seen.check);
+                let entry = Entry::open(client, &range, handles, region.seen.check);
                 entry.used.store(client.tick(), Ordering::Relaxed);
                 account.entries.insert(entry);
                 record.link(entry);

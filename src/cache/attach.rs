@@ -9,7 +9,7 @@ use super::record::Entry;
 use super::state::{Region, State};
 use super::teardown::{Cause, Teardown};
 use super::{Cache, Client};
-use crate::sync::unique_id;
+use crate::sync::{Thread, unique_id};
 use crate::sys::not_forked;
 use crate::{Error, Result};
 
@@ -130,7 +130,7 @@ impl Cache {
         self.quiesce(client)?;
         let busy =
             || Error::Busy(format!("{} is being called or is locked. Close it after that.", client.name));
-        let _turn = match client.gate().filter(|gate| !gate.is_abandoned()) {
+        let turn = match client.gate().filter(|gate| !gate.is_abandoned()) {
             Some(gate) => Some(gate.turn().ok_or_else(busy)?),
             None => None,
         };
@@ -138,7 +138,9 @@ impl Cache {
         {
             let mut state = self.settle(|call| call.client == client.id);
             let Some(account) = state.accounts.get(&client.id) else { return Ok(()) };
-            if state.calls.iter().any(|(_, call)| call.client == client.id) {
+            // With the gate in hand, calls are further up this thread or only queued, and those are made below.
+            let may_be_called = turn.is_none() || Thread::current().calls > 0;
+            if may_be_called && state.calls.iter().any(|(_, call)| call.client == client.id) {
                 return Err(busy());
             }
             let entries: Vec<_> = account.entries.iter().copied().collect();
@@ -163,6 +165,11 @@ impl Cache {
         if !abandoned {
             drop(self.settle(|call| call.client == client.id));
         }
+    }
+
+    /// Whether a registrar is closed, and its last registration undone.
+    pub(crate) fn is_finished(&self, client: &Client) -> bool {
+        !self.state.lock().accounts.contains_key(&client.id)
     }
 
     fn take_client(state: &mut State, client: &Client, teardown: &mut Teardown<'_>) {

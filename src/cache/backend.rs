@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Lease;
 use super::gate::Gate;
 use super::holds::SHARDS;
+use super::record::Stock;
 use crate::Result;
 use crate::device::PointerInfo;
 use crate::sync::{AtomicU64, Ordering::Relaxed, unique_id};
@@ -81,6 +82,7 @@ pub(crate) struct Client {
     exact_order: bool,
     clock: Padded,
     hits: Box<[Padded; SHARDS]>,
+    pub(super) stock: Stock,
 }
 
 impl Client {
@@ -93,6 +95,7 @@ impl Client {
             discipline,
             clock: Padded::default(),
             hits: Box::new(std::array::from_fn(|_| Padded::default())),
+            stock: Stock::default(),
         }
     }
 

@@ -75,9 +75,10 @@ impl Lease {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
+        let registrar = self.entry.registrar();
         self.slot.clear();
         if self.entry.is_doomed() && !forked() {
-            teardown::reap(self.entry);
+            teardown::reap(self.entry, registrar);
         }
     }
 }

@@ -3,11 +3,11 @@
 
 use std::ops::Range;
 
-use super::Handles;
 use super::immortal::{Link, Spares};
+use super::{Client, Handles};
 use crate::device::{HandleTypes, MemoryKind, Origin, PointerInfo};
 use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use crate::sync::{AtomicU64, AtomicUsize, fence};
+use crate::sync::{AtomicU64, AtomicUsize, Mutex, fence};
 
 static RECORDS: Spares<Record> = Spares::new();
 static ENTRIES: Spares<Entry> = Spares::new();
@@ -171,22 +171,33 @@ impl std::hash::Hash for Entry {
     }
 }
 
+/// One registrar's unused entries. A late reader may yet hold one for a moment. On another registrar's entry that
+/// would pass for a lease, and put off a deregistration until after that registrar's end.
+#[derive(Default)]
+pub(super) struct Stock(Mutex<Vec<&'static Entry>>);
+
+impl Drop for Stock {
+    fn drop(&mut self) {
+        self.0.lock().drain(..).for_each(|entry| ENTRIES.give(entry));
+    }
+}
+
 impl Entry {
-    pub(super) fn open(registrar: u64, range: &Range<usize>, handles: Handles, check: u64) -> &'static Self {
-        let entry = ENTRIES.take();
+    pub(super) fn open(client: &Client, range: &Range<usize>, handles: Handles, check: u64) -> &'static Self {
+        let entry = client.stock.0.lock().pop().unwrap_or_else(|| ENTRIES.take());
         entry.start.store(range.start, Relaxed);
         entry.end.store(range.end, Relaxed);
         entry.handle.store(handles.handle, Relaxed);
         entry.mapping.store(handles.mapping, Relaxed);
         entry.check.store(check, Relaxed);
-        entry.tag.store(registrar << 2 | Phase::Live as u64, SeqCst);
+        entry.tag.store(client.id << 2 | Phase::Live as u64, SeqCst);
         entry
     }
 
     /// The entry is unlinked and has no lease.
-    pub(super) fn close(&'static self) {
-        self.tag.store(Phase::Spare as u64, Release);
-        ENTRIES.give(self);
+    pub(super) fn close(&'static self, stock: &Stock) {
+        self.set_phase(Phase::Spare);
+        stock.0.lock().push(self);
     }
 
     /// Whether this is a live registration of `wanted` with `registrar`. Once that is seen under a hold, the

@@ -140,7 +140,7 @@ impl Cache {
                 if overlapping.is_empty() {
                     let record = Record::open(&info, check, owner);
                     self.index.insert(record);
-                    state.regions.insert(range.start, Tracked { region: region.clone(), record });
+                    state.regions.insert(range.start, Tracked { region: region.clone(), record, doomed: 0 });
                     state.checked += usize::from(check != 0);
                     return Ok(true);
                 }
@@ -206,9 +206,10 @@ impl Cache {
         let range = region.range();
         {
             let mut state = self.state.lock();
-            if let Some(record) = state.record_of(&region) {
+            if let Some(&mut Tracked { record, doomed, .. }) = state.tracked(&region) {
                 let entries: Vec<_> = record.entries().collect();
-                if state.is_registering(&range, None) || !Teardown::close_all_or_none(&entries) {
+                if doomed > 0 || state.is_registering(&range, None) || !Teardown::close_all_or_none(&entries)
+                {
                     return Err(region);
                 }
                 teardown.take_regions(&mut state, std::slice::from_ref(&region));

@@ -8,11 +8,13 @@ use std::sync::Arc;
 use super::record::{Entry, Phase};
 use super::state::{Call, Region, State};
 use super::{Cache, Client, Handles, holds};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Thread};
 
-/// Entries that left the cache under a lease, by address, with the registration if that is still to be undone.
-/// Taken after a cache's lock.
-static DOOMED: Mutex<BTreeMap<usize, Option<Registration>>> = Mutex::new(BTreeMap::new());
+/// Entries that left the cache under a lease, by address. Taken after a cache's lock.
+static DOOMED: Mutex<BTreeMap<usize, Doomed>> = Mutex::new(BTreeMap::new());
+
+/// An entry's registrar, and its registration if that is still to be undone.
+type Doomed = (Arc<Client>, Option<Registration>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Cause {
@@ -73,6 +75,14 @@ impl Cache {
 }
 
 impl State {
+    fn count_doomed(&mut self, registration: &Registration, change: isize) {
+        let account = self.account(registration.client.id);
+        account.doomed = account.doomed.wrapping_add_signed(change);
+        if let Some(tracked) = self.tracked(&registration.region) {
+            tracked.doomed = tracked.doomed.wrapping_add_signed(change);
+        }
+    }
+
     /// The caller's reference keeps the registrar from being dropped under the lock.
     pub(super) fn close_if_settled(&mut self, client: &Client) {
         if self.accounts.get(&client.id).is_some_and(|account| account.closed && account.stats.entries == 0) {
@@ -128,15 +138,16 @@ impl<'a> Teardown<'a> {
         let held = if open.contains(&true) { holds::held() } else { Default::default() };
         for (&entry, open) in entries.iter().zip(open) {
             let registration = self.unlink(state, entry);
+            let client = registration.client.clone();
             if !open || !held.contains(entry) {
                 self.depart(state, registration);
-                entry.close();
-            } else if self.cause == Cause::Died && registration.client.gate().is_some() {
+                entry.close(&client.stock);
+            } else if self.cause == Cause::Died && client.gate().is_some() {
                 self.depart(state, registration);
-                doomed.insert(from_ref(entry).addr(), None);
+                doomed.insert(from_ref(entry).addr(), (client, None));
             } else {
-                state.account(registration.client.id).doomed += 1;
-                doomed.insert(from_ref(entry).addr(), Some(registration));
+                state.count_doomed(&registration, 1);
+                doomed.insert(from_ref(entry).addr(), (client, Some(registration)));
             }
         }
     }
@@ -196,30 +207,34 @@ impl<'a> Teardown<'a> {
         }
     }
 
+    /// Others may be waiting for the departures, a gate's holder among them. So this thread waits for nothing
+    /// until all have finished, not even in the destructor of a registrar that goes with one.
     pub(super) fn finish(self) {
-        self.gated.iter().filter_map(|client| client.gate()).for_each(|gate| gate.flush());
+        Thread::update(|thread| thread.calls += 1);
         self.departures.into_iter().for_each(Departure::finish);
+        Thread::update(|thread| thread.calls -= 1);
+        self.gated.iter().filter_map(|client| client.gate()).for_each(|gate| gate.flush());
     }
 }
 
-/// Finishes off a doomed entry if its last lease has ended.
+/// Finishes off a doomed entry if its last lease has ended, unless it is no longer `registrar`'s.
 #[cold]
-pub(super) fn reap(entry: &'static Entry) {
-    let registration = {
+pub(super) fn reap(entry: &'static Entry, registrar: u64) {
+    let (_client, registration) = {
         let mut doomed = DOOMED.lock();
-        if holds::held().contains(entry) {
+        if entry.registrar() != registrar || holds::held().contains(entry) {
             return;
         }
-        let Some(registration) = doomed.remove(&from_ref(entry).addr()) else { return };
-        entry.close();
-        registration
+        let Some((client, registration)) = doomed.remove(&from_ref(entry).addr()) else { return };
+        entry.close(&client.stock);
+        (client, registration)
     };
     if let Some(registration) = registration {
         let cache = registration.cache.clone();
         let mut teardown = Teardown::new(&cache, Cause::Dropped);
         {
             let mut state = cache.state.lock();
-            state.account(registration.client.id).doomed -= 1;
+            state.count_doomed(&registration, -1);
             teardown.depart(&mut state, registration);
         }
         teardown.finish();

@@ -78,6 +78,13 @@ impl Inner {
         Ok(())
     }
 
+    /// **Blocking.** As `synchronize`, for every pool in this one's context.
+    fn synchronize_neighbours(&self) -> Result<()> {
+        let pools = self.device.runtime.pools();
+        let mut neighbours = pools.iter().filter(|pool| pool.context().raw() == self.context().raw());
+        neighbours.try_for_each(|pool| pool.synchronize())
+    }
+
     /// Moves every block that is known to be finished to the central lane.
     pub(super) fn collect_all(&self) {
         self.unpark();
@@ -173,15 +180,7 @@ impl Search<'_> {
         if let Some(address) = self.at_hand() {
             return Ok(address);
         }
-        if shortage.kind() == ErrorKind::OutOfMemory {
-            pool.device.runtime.sweep()?;
-            for other in pool.device.runtime.pools().iter().filter(|other| other.id != pool.id) {
-                if other.context().ordinal() == pool.context().ordinal() {
-                    other.release_idle(false, may_block);
-                }
-            }
-        }
-        pool.release_idle(true, may_block);
+        self.make_room(&shortage, may_block)?;
         let shortage = match self.grow(may_block) {
             Err(error) if is_shortage(&error) => error,
             result => return result,
@@ -189,6 +188,7 @@ impl Search<'_> {
         pool.recall_leaving();
         match taker {
             Taker::Capture => return Err(shortage),
+            Taker::Plain if shortage.kind() == ErrorKind::OutOfMemory => pool.synchronize_neighbours()?,
             Taker::Plain => pool.synchronize()?,
             Taker::Stream(_, stream) => {
                 if let Some(address) = self.after_other_streams(stream)? {
@@ -209,8 +209,23 @@ impl Search<'_> {
         if let Some(address) = self.at_hand() {
             return Ok(address);
         }
-        pool.release_idle(true, true);
+        self.make_room(&shortage, true)?;
         self.grow(true)
+    }
+
+    /// Gives the driver what is idle and finished: the pool's own, and on a full device everyone's.
+    fn make_room(&self, shortage: &Error, may_block: bool) -> Result<()> {
+        let pool = self.pool;
+        if shortage.kind() == ErrorKind::OutOfMemory {
+            pool.device.runtime.sweep()?;
+            for other in pool.device.runtime.pools().iter().filter(|other| other.id != pool.id) {
+                if other.context().ordinal() == pool.context().ordinal() {
+                    other.release_idle(false, may_block);
+                }
+            }
+        }
+        pool.release_idle(true, may_block);
+        Ok(())
     }
 
     fn need(&self) -> Need {

@@ -42,7 +42,10 @@ impl Drop for Handle {
             std::mem::forget((self.runtime.clone(), self.client.clone()));
         } else {
             self.cache.retire(&self.client);
-            self.forget_communicator();
+            // The end of a lease still calls the communicator, under this registrar's lock.
+            if self.cache.is_finished(&self.client) {
+                self.forget_communicator();
+            }
         }
     }
 }

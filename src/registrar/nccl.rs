@@ -203,13 +203,17 @@ impl Nccl {
         let backend =
             Communicator { name: name.clone(), api, comm, context, options, skipped: OnceLock::new() };
         let registrar = Registrar::new(runtime, name, backend, Discipline::Communicator(Gate::default()));
+        let earlier = runtime.0.communicators.get(&comm).map(|client| client.clone());
+        if let Some(earlier) = earlier.filter(|earlier| runtime.0.cache.is_finished(earlier)) {
+            runtime.0.communicators.remove_if(&comm, |_, client| client.id == earlier.id);
+        }
         let is_first = match runtime.0.communicators.entry(comm) {
             Entry::Vacant(vacant) => Some(vacant.insert(registrar.client().clone())).is_some(),
             Entry::Occupied(_) => false,
         };
         if !is_first {
             return Err(Error::invalid(format!(
-                "{} already has a registrar, and two would not share its lock. Use that one; if its communicator was destroyed, abandon it.",
+                "{} already has a registrar, and two would not share its lock. Use that one, or release its leases; if its communicator was destroyed, abandon it.",
                 registrar.name()
             )));
         }
