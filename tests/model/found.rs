@@ -1,0 +1,92 @@
+//! Faults that the model or a reading of the code once found, each in its shortest form.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use dunnage::sim::{Profile, Sim};
+use dunnage::sys::Stream;
+use dunnage::{
+    AllocOptions, Buffer, ErrorKind, Nccl, NcclOptions, PointerInfo, Pool, Register, Registrar,
+    RegistrarOptions, Runtime,
+};
+
+const MIB: usize = 1 << 20;
+
+/// A registrar whose `register` is a closure, and fails if that gives false.
+struct Closure<F>(F);
+
+impl<F: Fn(&PointerInfo) -> bool + Send + Sync + 'static> Register for Closure<F> {
+    fn register(&self, region: &PointerInfo) -> Result<usize, Box<dyn std::error::Error + Send + Sync>> {
+        if self.0(region) { Ok(1) } else { Err("refused".into()) }
+    }
+
+    fn deregister(&self, _: usize, _: usize, _: usize) {}
+}
+
+fn custom(runtime: &Runtime, register: impl Fn(&PointerInfo) -> bool + Send + Sync + 'static) -> Registrar {
+    Registrar::custom(runtime, "closure", Closure(register), RegistrarOptions::new()).unwrap()
+}
+
+fn machine() -> (Sim, Runtime, Pool) {
+    let mut profile = Profile::default();
+    profile.device_bytes = 32 * MIB;
+    let sim = Sim::new(profile);
+    let runtime = Runtime::new(sim.clone()).unwrap();
+    let pool = Pool::new(&runtime.device(0).unwrap()).unwrap();
+    (sim, runtime, pool)
+}
+
+fn chunk(pool: &Pool) -> Buffer<u8> {
+    pool.alloc_with(2 * MIB, &AllocOptions::new().dedicated(true)).unwrap()
+}
+
+#[test]
+fn a_full_device_takes_back_what_another_pool_freed_on_a_busy_stream() {
+    let (sim, _, pool) = machine();
+    let stream = Stream::new(pool.device().context()).unwrap();
+    let buffer = pool.alloc_on::<u8>(24 * MIB, &stream).unwrap();
+    sim.stall(stream.raw()).unwrap();
+    buffer.free_on(&stream).unwrap();
+    Pool::new(pool.device()).unwrap().alloc::<u8>(24 * MIB).unwrap();
+}
+
+#[test]
+fn a_lease_keeps_its_chunk_in_the_pool_after_its_registrar_is_dropped() {
+    let (_, runtime, pool) = machine();
+    let buffer = chunk(&pool);
+    let lease = custom(&runtime, |_| true).acquire(buffer.address(), 1).unwrap();
+    drop(buffer);
+    assert_eq!((pool.trim(0).unwrap(), pool.stats().leased_bytes), (0, 2 * MIB));
+    drop(lease);
+    assert_eq!(pool.trim(0).unwrap(), 2 * MIB);
+}
+
+#[test]
+fn a_failing_registration_ends_although_each_try_leaves_something_to_evict() {
+    let (_, runtime, pool) = machine();
+    let (hopeless, helper) = (chunk(&pool), chunk(&pool));
+    let (itself, tries) = (Arc::new(Mutex::new(None::<Registrar>)), AtomicUsize::new(0));
+    let (inner, other) = (itself.clone(), helper.address());
+    let registrar = custom(&runtime, move |region| {
+        let itself = inner.lock().unwrap().clone().unwrap();
+        region.base == other || itself.acquire(other, 1).is_err() || tries.fetch_add(1, Relaxed) > 100
+    });
+    *itself.lock().unwrap() = Some(registrar.clone());
+    assert_eq!(registrar.acquire(hopeless.address(), 1).unwrap_err().kind(), ErrorKind::RegistrationFailed);
+    itself.lock().unwrap().take();
+}
+
+#[test]
+fn a_communicator_gets_no_second_registrar_while_a_lease_of_the_first_lives() {
+    let (sim, runtime, pool) = machine();
+    let (api, buffer) = (runtime.nccl().unwrap(), chunk(&pool));
+    let _current = pool.device().context().enter().unwrap();
+    let comm = api.init_rank(1, api.unique_id().unwrap(), 0).unwrap();
+    // SAFETY: the communicator is never destroyed.
+    let registrar = || unsafe { Nccl::with_options(&runtime, comm, NcclOptions::new()) };
+    let lease = registrar().unwrap().acquire(buffer.address(), 1).unwrap();
+    assert_eq!(registrar().unwrap_err().kind(), ErrorKind::InvalidArgument);
+    drop(lease);
+    assert_eq!(sim.nccl_records(comm), []);
+    registrar().unwrap();
+}

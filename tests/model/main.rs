@@ -1,0 +1,43 @@
+//! The fuzz targets' model as seeded property tests. `MODEL_CASES` and `MODEL_SEED` make them search further.
+
+mod found;
+mod world;
+
+use proptest::collection::vec;
+use proptest::prelude::any;
+use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
+use world::{Focus, STEP_BYTES};
+
+fn setting(name: &str, default: u32) -> u32 {
+    std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
+}
+
+fn search(focus: Focus) {
+    let mut runner = TestRunner::new(Config {
+        cases: setting("MODEL_CASES", 300),
+        rng_seed: RngSeed::Fixed(setting("MODEL_SEED", 1).into()),
+        failure_persistence: None,
+        max_shrink_iters: setting("MODEL_SHRINKS", 1000),
+        ..Config::default()
+    });
+    let inputs = vec(any::<[u8; STEP_BYTES]>(), 1..150);
+    let outcome = runner.run(&inputs, |steps| {
+        world::run(focus, steps.as_flattened(), false);
+        Ok(())
+    });
+    if let Err(TestError::Fail(_, steps)) = &outcome {
+        eprintln!("the shortest input that was found to fail:");
+        world::run(focus, steps.as_flattened(), true);
+    }
+    outcome.unwrap();
+}
+
+#[test]
+fn the_cache_keeps_its_promises() {
+    search(Focus::Cache);
+}
+
+#[test]
+fn the_pool_keeps_its_promises() {
+    search(Focus::Pool);
+}
