@@ -19,7 +19,7 @@ type Trial = fn(&Device) -> Result<String>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `driver`, `nccl`, `device`, `vmm`, `fd`, `fabric`, `rdma`, `dma_buf`, `host_numa` or `gdrcopy`.
+    /// `driver`, `nccl`, `device`, `vmm`, `fd`, `fabric`, `rdma`, `dma_buf`, `host_numa`, `gdrcopy` or `hooks`.
     pub name: &'static str,
     /// The device that it was tried on, if it is about one.
     pub device: Option<usize>,
@@ -98,7 +98,7 @@ impl Diagnosis {
         });
         self.note("device", Some(ordinal), described);
         let Ok(device) = device else { return };
-        let trials: [(&str, Trial); 7] = [
+        let trials: [(&str, Trial); 8] = [
             ("vmm", vmm),
             ("fd", fd),
             ("fabric", fabric),
@@ -106,6 +106,7 @@ impl Diagnosis {
             ("dma_buf", dma_buf),
             ("host_numa", host_numa),
             ("gdrcopy", gdrcopy),
+            ("hooks", hooks),
         ];
         for (name, trial) in trials {
             self.note(name, Some(ordinal), trial(&device));
@@ -185,6 +186,10 @@ fn dma_buf(device: &Device) -> Result<String> {
 
 fn host_numa(device: &Device) -> Result<String> {
     sample(device, PoolOptions::new().backing(Backing::HostNuma(None))).map(|_| "created and mapped".into())
+}
+
+fn hooks(device: &Device) -> Result<String> {
+    device.test_hooks().map(|source| format!("{source} evicted registered memory in each kind of free"))
 }
 
 /// Opening and pinning can succeed where mapping fails, so this goes all the way.

@@ -43,16 +43,19 @@ mod runtime;
 
 mod registrar;
 
+mod hooks;
+
 mod pool;
 
 mod snapshot;
 
 mod doctor;
 
-pub use cache::{Lease, RegistrarStats, RegistrationInfo};
+pub use cache::{Lease, RegistrarStats, RegistrationInfo, Watch, Watcher};
 pub use device::{HandleTypes, MemoryKind, Origin, PointerInfo};
 pub use doctor::{Diagnosis, Finding};
 pub use error::{Error, ErrorKind, Result};
+pub use hooks::HookStatus;
 pub use memory::{Backing, Descriptor, HandlePolicy};
 pub use pool::{
     AllocOptions, BoundStream, Buffer, BufferInfo, ChunkInfo, Export, ExportOptions, Import, Pool, PoolInfo,
@@ -64,4 +67,5 @@ pub use registrar::{
 pub use runtime::{Device, DmaBuf, Runtime};
 pub use settings::Settings;
 pub use snapshot::{PoolSnapshot, RegionSnapshot, RegistrarSnapshot, Snapshot};
+pub use sys::frees::HookSource;
 pub use sys::{AsStream, StreamRef};

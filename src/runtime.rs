@@ -71,12 +71,17 @@ impl Runtime {
             return Ok(runtime);
         }
         let runtime = Self::with_settings(sys::System, Settings::from_env()?)?;
-        Ok(SYSTEM.get_or_init(|| runtime))
+        Ok(SYSTEM.get_or_init(|| {
+            runtime.0.platform.frees().observe_for_good(runtime.0.clone());
+            runtime
+        }))
     }
 
     /// A runtime of its own, usually on a [simulator](crate::sim::Sim). It ignores the environment.
     pub fn new(platform: impl Platform + 'static) -> Result<Self> {
-        Self::with_settings(platform, Settings::default())
+        let runtime = Self::with_settings(platform, Settings::default())?;
+        runtime.0.platform.frees().observe(Arc::<Shared>::downgrade(&runtime.0));
+        Ok(runtime)
     }
 
     fn with_settings(platform: impl Platform + 'static, settings: Settings) -> Result<Self> {
@@ -117,7 +122,7 @@ impl Runtime {
         if !Arc::ptr_eq(context.cuda(), self.cuda()) {
             return Err(Error::invalid("this context is from another driver. Make it from `Runtime::cuda`."));
         }
-        Ok(Device { runtime: self.clone(), gpu: Gpu::new(context) })
+        Ok(Device { runtime: self.clone(), gpu: self.0.cache.devices.in_context(context) })
     }
 
     /// What any address points to. For pool memory this takes no lock and calls no driver.

@@ -58,6 +58,9 @@ module dunnage
   integer(c_int32_t), parameter :: DUNNAGE_HANDLES_AUTO = 1
   integer(c_int32_t), parameter :: DUNNAGE_HANDLES_FABRIC = 2
   integer(c_int32_t), parameter :: DUNNAGE_HANDLES_FD = 3
+  integer(c_int32_t), parameter :: DUNNAGE_HOOKS_NONE = 0
+  integer(c_int32_t), parameter :: DUNNAGE_HOOKS_PRELOAD = 1
+  integer(c_int32_t), parameter :: DUNNAGE_HOOKS_CUPTI = 2
   integer(c_int32_t), parameter :: DUNNAGE_MEMORY_HOST = 1
   integer(c_int32_t), parameter :: DUNNAGE_MEMORY_PINNED_HOST = 2
   integer(c_int32_t), parameter :: DUNNAGE_MEMORY_HOST_VMM = 3
@@ -148,6 +151,19 @@ module dunnage
     type(c_ptr) :: base = c_null_ptr
     integer(c_size_t) :: bytes = 0
     integer(c_int64_t) :: token(2) = 0
+  end type
+
+  type, bind(c) :: dunnage_hooks_info
+    integer(c_size_t) :: struct_size = 400
+    integer(c_int32_t) :: source = 0
+    integer(c_int32_t) :: trusted = 0
+    character(kind=c_char) :: fallback(384) = c_null_char
+  end type
+
+  type, bind(c) :: dunnage_watcher_ops
+    integer(c_size_t) :: struct_size = 24
+    type(c_funptr) :: buffer_freeing = c_null_funptr
+    type(c_funptr) :: region_unmapping = c_null_funptr
   end type
 
   type, bind(c) :: dunnage_buffer_info
@@ -555,6 +571,63 @@ module dunnage
       integer(c_size_t), value :: bytes
       integer(c_size_t), intent(inout) :: regions
       integer(c_int32_t) :: dunnage_invalidate
+    end function
+
+    function dunnage_hooks_get_info(out) bind(c)
+      import
+      type(dunnage_hooks_info), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_hooks_get_info
+    end function
+
+    function dunnage_hooks_use_cupti() bind(c)
+      import
+      integer(c_int32_t) :: dunnage_hooks_use_cupti
+    end function
+
+    function dunnage_hooks_test(device) bind(c)
+      import
+      integer(c_int), value :: device
+      integer(c_int32_t) :: dunnage_hooks_test
+    end function
+
+    function dunnage_hooks_trust(device) bind(c)
+      import
+      integer(c_int), value :: device
+      integer(c_int32_t) :: dunnage_hooks_trust
+    end function
+
+    function dunnage_hooks_distrust() bind(c)
+      import
+      integer(c_int32_t) :: dunnage_hooks_distrust
+    end function
+
+    function dunnage_about_to_free(ptr, bytes) bind(c)
+      import
+      type(c_ptr), value :: ptr
+      integer(c_size_t), value :: bytes
+      integer(c_int32_t) :: dunnage_about_to_free
+    end function
+
+    function dunnage_about_to_free_async(ptr, bytes, stream) bind(c)
+      import
+      type(c_ptr), value :: ptr
+      integer(c_size_t), value :: bytes
+      type(c_ptr), value :: stream
+      integer(c_int32_t) :: dunnage_about_to_free_async
+    end function
+
+    function dunnage_watcher_create(ops, user, out) bind(c)
+      import
+      type(dunnage_watcher_ops), intent(in) :: ops
+      type(c_ptr), value :: user
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_watcher_create
+    end function
+
+    function dunnage_watcher_destroy(watcher) bind(c)
+      import
+      type(c_ptr), value :: watcher
+      integer(c_int32_t) :: dunnage_watcher_destroy
     end function
 
     function dunnage_classify(ptr, out) bind(c)

@@ -116,6 +116,15 @@ enum {
 // An fd handle alone. Fabric is not tried.
 #define DUNNAGE_HANDLES_FD 3
 
+// Nothing tells dunnage of frees.
+#define DUNNAGE_HOOKS_NONE 0
+
+// libdunnage_hooks.so does.
+#define DUNNAGE_HOOKS_PRELOAD 1
+
+// CUPTI does.
+#define DUNNAGE_HOOKS_CUPTI 2
+
 // Host memory that CUDA does not know, or an address where nothing is allocated.
 #define DUNNAGE_MEMORY_HOST 1
 
@@ -172,6 +181,9 @@ typedef struct dunnage_pool dunnage_pool;
 
 // Something that memory is registered with: an NCCL communicator, GDRCopy, or your callbacks.
 typedef struct dunnage_registrar dunnage_registrar;
+
+// Subscribed callbacks.
+typedef struct dunnage_watcher dunnage_watcher;
 
 // DUNNAGE_OK, or one of DUNNAGE_ERROR_*. Later releases may add errors.
 typedef int32_t dunnage_status;
@@ -307,6 +319,27 @@ typedef struct dunnage_lease {
     // Private.
     uint64_t token[2];
 } dunnage_lease;
+
+// Whether dunnage hears of frees. Only dunnage_hooks_test proves that it does.
+typedef struct dunnage_hooks_info {
+    size_t struct_size;
+    // One of DUNNAGE_HOOKS_*.
+    int32_t source;
+    // Nonzero if hits on foreign memory skip their check.
+    int32_t trusted;
+    // If there is no source: what follows from that, and the remedy. Otherwise empty.
+    char fallback[384];
+} dunnage_hooks_info;
+
+// Callbacks with which another library's cache follows dunnage's. Either may be NULL. They run on the thread that
+// frees, several at once, while the memory is still there, and may call dunnage.
+typedef struct dunnage_watcher_ops {
+    size_t struct_size;
+    // A pool's buffer or a foreign allocation is about to be freed. GPU work may still be using it.
+    void (*buffer_freeing)(void *user, void *ptr, size_t bytes);
+    // A region is about to be unmapped. If it is a pool's chunk, its GPU work has finished.
+    void (*region_unmapping)(void *user, const struct dunnage_pointer_info *region);
+} dunnage_watcher_ops;
 
 // A live buffer.
 typedef struct dunnage_buffer_info {
@@ -623,6 +656,39 @@ dunnage_status dunnage_sweep(void);
 // Drops the registrations of the foreign regions that a range touches. It does not wait for the GPU: work that uses
 // them must have finished. `regions`, which may be NULL, gets their number.
 dunnage_status dunnage_invalidate(const void *ptr, size_t bytes, size_t *regions);
+
+// Says whether dunnage hears of frees. The preloaded library is found by itself.
+dunnage_status dunnage_hooks_get_info(struct dunnage_hooks_info *out);
+
+// Hears of frees through CUPTI from now on, unless there already is a source. If a profiler holds CUPTI, this gives
+// DUNNAGE_ERROR_UNSUPPORTED and lookups go on being checked.
+dunnage_status dunnage_hooks_use_cupti(void);
+
+// Blocking. Allocates, registers and frees memory of a device in each way, and succeeds if hooks evicted all of it.
+dunnage_status dunnage_hooks_test(int device);
+
+// Blocking. Runs dunnage_hooks_test, and if that passes, stops asking the driver on each hit whether foreign memory
+// is still the same, on all devices. Async-pool, graph and managed memory is still checked.
+dunnage_status dunnage_hooks_trust(int device);
+
+// Checks every hit on foreign memory again.
+dunnage_status dunnage_hooks_distrust(void);
+
+// Does what a hook does, for an allocator that is about to give a range back to the driver: it evicts every foreign
+// region that the range touches. If any is registered, it is blocking.
+dunnage_status dunnage_about_to_free(const void *ptr, size_t bytes);
+
+// As dunnage_about_to_free, without waiting. Lookups miss at once, and a later miss, sweep or close deregisters
+// after the work queued on `stream` so far.
+dunnage_status dunnage_about_to_free_async(const void *ptr, size_t bytes, void *stream);
+
+// Calls your functions with `user` for every pool's buffers and chunks, and for all foreign memory whose free a hook
+// sees or dunnage_about_to_free announces. `ops` is copied.
+dunnage_status dunnage_watcher_create(const struct dunnage_watcher_ops *ops, void *user, struct dunnage_watcher **out);
+
+// Ends the callbacks. It waits for those under way, unless this thread is inside a callback itself or holds a
+// communicator's lock.
+dunnage_status dunnage_watcher_destroy(struct dunnage_watcher *watcher);
 
 // What any address points to. For pool memory this takes no lock and calls no driver.
 dunnage_status dunnage_classify(const void *ptr, struct dunnage_pointer_info *out);

@@ -27,6 +27,12 @@ enum Step<'a> {
     },
 }
 
+impl Error {
+    fn is_want_of_room(&self) -> bool {
+        matches!(self, Self::BudgetExceeded { .. } | Self::RegistrationFailed { .. })
+    }
+}
+
 impl Client {
     /// Fails if the registrar does not take the region.
     pub(crate) fn admit(&self, region: &PointerInfo) -> Result<()> {
@@ -79,7 +85,10 @@ impl Cache {
         let wanted = address..address.checked_add(bytes).filter(|_| bytes > 0 && not_forked().is_ok())?;
         let mut entries = self.index.candidate(address)?.entries().take(LONGEST_WALK);
         let lease = Lease::hold(entries.find(|entry| entry.serves(client.id, &wanted))?);
-        if !lease.entry.serves(client.id, &wanted) || !self.is_unchanged(lease.entry.check(), address).ok()? {
+        let is_trusting = self.is_trusting();
+        if !lease.entry.serves(client.id, &wanted)
+            || !self.passes(lease.entry.check(), is_trusting, address).ok()?
+        {
             return None;
         }
         client.note_hit(&lease);
@@ -114,7 +123,7 @@ impl Cache {
                 None => {
                     let (info, check) =
                         self.devices.inspect(address)?.ok_or(Error::HostPointer { address })?;
-                    Arc::new(Region { seen: Sighting { info, check, owner: 0 }, memory: None })
+                    Region::new(Sighting { info, check, owner: 0 }, None, &self.watchers)
                 }
             };
             self.check_bounds(&region.seen.info, &wanted)?;
@@ -132,6 +141,7 @@ impl Cache {
             match self.register(client, &region, &wanted) {
                 Ok(Some(lease)) => return Ok(lease),
                 Ok(None) => {}
+                Err(error) if error.is_want_of_room() && self.undo_deferred_of(client) => {}
                 Err(error) => {
                     let mut teardown = Teardown::new(self, Cause::Dropped);
                     teardown.prune(&mut self.state.lock(), &region);
@@ -252,7 +262,7 @@ impl Cache {
         account.stats.registrations += 1;
         let lease = match record.filter(|_| !account.closed) {
             Some(record) => {
-                let entry = Entry::open(client, &range, handles, region.seen.check);
+                let entry = Entry::open(client, &range, handles, region.seen.hit_check());
                 entry.used.store(client.tick(), Ordering::Relaxed);
                 account.entries.insert(entry);
                 record.link(entry);
@@ -261,7 +271,8 @@ impl Cache {
             None => {
                 let (cache, client, region, range) =
                     (self.clone(), client.clone(), region.clone(), range.clone());
-                teardown.depart(&mut state, Registration { cache, client, region, range, handles });
+                teardown
+                    .depart(&mut state, Registration { cache, client, region, range, handles, after: None });
                 None
             }
         };

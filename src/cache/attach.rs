@@ -128,6 +128,7 @@ impl Cache {
     pub(crate) fn close(self: &Arc<Self>, client: &Client) -> Result<()> {
         not_forked()?;
         self.quiesce(client)?;
+        self.undo_deferred_of(client);
         let busy =
             || Error::Busy(format!("{} is being called or is locked. Close it after that.", client.name));
         let turn = match client.gate().filter(|gate| !gate.is_abandoned()) {
@@ -140,7 +141,8 @@ impl Cache {
             let Some(account) = state.accounts.get(&client.id) else { return Ok(()) };
             // With the gate in hand, calls are further up this thread or only queued, and those are made below.
             let may_be_called = turn.is_none() || Thread::current().calls > 0;
-            if may_be_called && state.calls.iter().any(|(_, call)| call.client == client.id) {
+            let is_called = may_be_called && state.calls.iter().any(|(_, call)| call.client == client.id);
+            if is_called || state.deferred_of(client.id) > 0 {
                 return Err(busy());
             }
             let entries: Vec<_> = account.entries.iter().copied().collect();
@@ -155,13 +157,29 @@ impl Cache {
 
     /// As `close`, but it cannot fail: leased registrations are undone when their leases end.
     pub(crate) fn retire(self: &Arc<Self>, client: &Client) {
+        self.retire_as(client, Cause::Dropped);
+    }
+
+    /// Closes the registrar of a communicator that is about to end. Its records go even under a lease; if it is
+    /// aborted, without a call, a lock or a wait.
+    pub(crate) fn end_communicator(self: &Arc<Self>, client: &Client, is_aborted: bool) {
+        let Some(gate) = client.gate() else { return };
+        if !is_aborted {
+            self.retire_as(client, Cause::Died);
+        }
+        gate.abandon();
+        self.retire(client);
+    }
+
+    fn retire_as(self: &Arc<Self>, client: &Client, cause: Cause) {
         let abandoned = client.gate().is_some_and(|gate| gate.is_abandoned());
         if !abandoned && let Err(error) = self.quiesce(client) {
             tracing::warn!(registrar = client.name, %error, "could not wait for the GPU before deregistering");
         }
-        let mut teardown = Teardown::new(self, if abandoned { Cause::Died } else { Cause::Dropped });
+        let mut teardown = Teardown::new(self, if abandoned { Cause::Died } else { cause });
         Self::take_client(&mut self.state.lock(), client, &mut teardown);
         teardown.finish();
+        self.undo_deferred_of(client);
         if !abandoned {
             drop(self.settle(|call| call.client == client.id));
         }

@@ -11,7 +11,8 @@ use std::ptr::{from_ref, null_mut};
 
 use super::immortal::Spares;
 use super::record::Record;
-use crate::sync::{AtomicPtr, Ordering};
+use super::state::overlap;
+use crate::sync::{AtomicPtr, AtomicU64, Ordering, fence};
 
 const FANOUT_BITS: u32 = 6;
 const FANOUT: usize = 1 << FANOUT_BITS;
@@ -90,6 +91,16 @@ impl<'a> Level<'a> {
         Level { slots: &node.0, start, shift: self.shift - FANOUT_BITS }
     }
 
+    /// Without the lock this may stray into other nodes, but only as deep as a tree goes.
+    fn may_overlap(self, range: &Range<usize>) -> bool {
+        self.touched(range).any(|(slot, start)| match slot.get() {
+            Content::Empty => false,
+            _ if self.shift == LEAF_SHIFT => true,
+            Content::Record(record) => overlap(&record.range(), range),
+            Content::Node(node) => self.below(node, start).may_overlap(range),
+        })
+    }
+
     fn insert(self, record: &'static Record, range: &Range<usize>) {
         for (slot, start) in self.touched(range) {
             match slot.get() {
@@ -124,17 +135,21 @@ impl<'a> Level<'a> {
     }
 }
 
-pub(super) struct Index([Slot; ROOT_SLOTS]);
+pub(super) struct Index {
+    slots: [Slot; ROOT_SLOTS],
+    /// Odd while the tree is being changed.
+    version: AtomicU64,
+}
 
 impl Index {
     pub(super) fn new() -> Self {
-        Self(std::array::from_fn(|_| Slot::default()))
+        Self { slots: std::array::from_fn(|_| Slot::default()), version: AtomicU64::new(0) }
     }
 
     /// The only record that can hold `address`. It may lie beside it.
     #[inline]
     pub(super) fn candidate(&self, address: usize) -> Option<&'static Record> {
-        let mut content = self.0[(address >> ROOT_SHIFT) % ROOT_SLOTS].get();
+        let mut content = self.slots[(address >> ROOT_SHIFT) % ROOT_SLOTS].get();
         for depth in 1..=(ROOT_SHIFT - LEAF_SHIFT) / FANOUT_BITS {
             let Content::Node(node) = content else { break };
             content = node.0[(address >> (ROOT_SHIFT - depth * FANOUT_BITS)) % FANOUT].get();
@@ -142,17 +157,33 @@ impl Index {
         if let Content::Record(record) = content { Some(record) } else { None }
     }
 
+    /// False proves that no region overlaps `range`, which is not empty: the tree stood still while it was read.
+    #[inline]
+    pub(super) fn may_overlap(&self, range: &Range<usize>) -> bool {
+        let version = self.version.load(Ordering::Acquire);
+        let found = self.root().may_overlap(range);
+        fence(Ordering::Acquire);
+        found || version % 2 == 1 || self.version.load(Ordering::Relaxed) != version
+    }
+
+    fn change(&self, change: impl FnOnce(Level<'_>)) {
+        self.version.fetch_add(1, Ordering::Relaxed);
+        fence(Ordering::Release);
+        change(self.root());
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
     /// The record's range is not empty, lies below [`ADDRESS_LIMIT`] and overlaps no other.
     pub(super) fn insert(&self, record: &'static Record) {
-        self.root().insert(record, &record.range());
+        self.change(|root| root.insert(record, &record.range()));
     }
 
     pub(super) fn remove(&self, record: &'static Record) {
-        self.root().remove(record, &record.range());
+        self.change(|root| root.remove(record, &record.range()));
     }
 
     fn root(&self) -> Level<'_> {
-        Level { slots: &self.0, start: 0, shift: ROOT_SHIFT }
+        Level { slots: &self.slots, start: 0, shift: ROOT_SHIFT }
     }
 }
 
@@ -185,9 +216,11 @@ mod tests {
                 for address in [range.start, range.start.midpoint(range.end - 1), range.end - 1] {
                     prop_assert_eq!(index.candidate(address).is_some_and(|found| std::ptr::eq(found, record)), keep);
                 }
+                prop_assert_eq!(index.may_overlap(&range), keep);
             }
+            prop_assert_eq!(index.may_overlap(&(0..usize::MAX)), records.iter().any(|&(_, keep)| keep));
             records.iter().for_each(|(record, _)| index.remove(record));
-            prop_assert!(index.0.iter().all(|slot| matches!(slot.get(), Content::Empty)));
+            prop_assert!(index.slots.iter().all(|slot| matches!(slot.get(), Content::Empty)));
         }
     }
 }

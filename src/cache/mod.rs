@@ -6,6 +6,7 @@
 mod acquire;
 mod attach;
 mod backend;
+mod dying;
 mod evict;
 mod gate;
 mod holds;
@@ -17,15 +18,20 @@ mod regions;
 mod report;
 mod state;
 mod teardown;
+mod trust;
+mod watchers;
 
 use std::sync::Arc;
 
 pub(crate) use backend::{Backend, Budget, Client, Discipline, Handles};
+pub(crate) use dying::Evicted;
 pub(crate) use gate::Gate;
 pub use lease::Lease;
 pub(crate) use regions::byte_range;
 pub use report::{RegistrarStats, RegistrationInfo};
 pub(crate) use state::Region;
+pub(crate) use watchers::Watchers;
+pub use watchers::{Watch, Watcher};
 
 use crate::device::Devices;
 use crate::sync::{self, Condvar, Mutex, MutexGuard, Thread};
@@ -35,6 +41,8 @@ use state::{Account, Call, State};
 
 pub(crate) struct Cache {
     index: Index,
+    doubts: trust::Doubts,
+    pub(crate) watchers: Arc<Watchers>,
     pub(crate) devices: Devices,
     /// Taken before a gate's own mutex and the list of doomed entries.
     state: Mutex<State>,
@@ -44,7 +52,14 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub(crate) fn new(devices: Devices) -> Arc<Self> {
-        Arc::new(Self { index: Index::new(), devices, state: Mutex::default(), returned: Condvar::new() })
+        Arc::new(Self {
+            index: Index::new(),
+            doubts: Default::default(),
+            watchers: Arc::default(),
+            devices,
+            state: Mutex::default(),
+            returned: Condvar::new(),
+        })
     }
 
     pub(crate) fn add_client(

@@ -90,7 +90,7 @@ impl Record {
         RECORDS.give(self);
     }
 
-    /// Only under the lock.
+    /// Without the lock, its ends may be those of two regions.
     pub(super) fn range(&self) -> Range<usize> {
         let base = self.base.load(Relaxed);
         base..base + self.bytes.load(Relaxed)

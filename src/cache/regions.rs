@@ -47,8 +47,9 @@ impl Cache {
     #[inline]
     pub(crate) fn classify(&self, address: usize) -> Result<PointerInfo> {
         not_forked()?;
+        let is_trusting = self.is_trusting();
         match self.sighting(address) {
-            Some(seen) if self.is_unchanged(seen.check, address)? => Ok(seen.info),
+            Some(seen) if self.passes(seen.hit_check(), is_trusting, address)? => Ok(seen.info),
             _ => self.classify_untracked(address),
         }
     }
@@ -108,7 +109,7 @@ impl Cache {
     ) -> Result<Arc<Region>> {
         // A device reset frees cuMemAlloc memory behind our back.
         let check = if memory.physical().is_some() { 0 } else { self.devices.cuda.buffer_id(info.base)? };
-        let region = Arc::new(Region { seen: Sighting { info, check, owner }, memory: Some(memory) });
+        let region = Region::new(Sighting { info, check, owner }, Some(memory), &self.watchers);
         while !self.track(&region)? {
             if self.live_region(info.base)?.is_some_and(|other| other.memory.is_some()) {
                 return Err(Error::invalid(format!(
@@ -133,6 +134,8 @@ impl Cache {
                 remedy: "Map it lower.",
             });
         }
+        // NCCL would hand the record of an earlier allocation here to the new one.
+        self.undo_finished();
         loop {
             let overlapping = {
                 let mut state = self.state.lock();
@@ -158,27 +161,37 @@ impl Cache {
     /// Evicts the regions whose memory is gone, and counts them.
     pub(crate) fn sweep(self: &Arc<Self>) -> Result<usize> {
         not_forked()?;
-        let checked: Vec<_> = {
-            let state = self.state.lock();
-            let all = state.regions.values().map(|tracked| &tracked.region);
-            all.filter(|region| region.seen.check != 0).take(state.checked).cloned().collect()
-        };
+        self.undo_finished();
+        let doubts = std::mem::take(&mut self.state.lock().doubts);
+        let dead = self.sweep_in(&(0..usize::MAX)).inspect_err(|_| self.state.lock().doubts += doubts)?;
+        self.settle_doubts(doubts);
+        let mut state = self.state.lock();
+        state.sweep_above = 2 * state.checked;
+        Ok(dead)
+    }
+
+    /// Evicts the regions that overlap `range` and whose memory is gone, and counts them.
+    pub(crate) fn sweep_in(self: &Arc<Self>, range: &Range<usize>) -> Result<usize> {
+        let dead = self.dead_in(range)?;
+        self.remove(&dead, Cause::Died);
+        Ok(dead.len())
+    }
+
+    pub(crate) fn dead_in(&self, range: &Range<usize>) -> Result<Vec<Arc<Region>>> {
         let mut dead = Vec::new();
-        for region in &checked {
+        for region in self.regions_in(range) {
             if !self.is_unchanged(region.seen.check, region.seen.info.base)? {
-                dead.push(region.clone());
+                dead.push(region);
             }
         }
-        self.remove(&dead, Cause::Died);
-        self.state.lock().sweep_above = 2 * (checked.len() - dead.len());
-        Ok(dead.len())
+        Ok(dead)
     }
 
     /// Keeps dead regions in proportion to live ones, at a constant cost for each new region.
     pub(super) fn sweep_if_due(self: &Arc<Self>) -> Result<()> {
         let due = {
             let state = self.state.lock();
-            state.checked >= state.sweep_above + SWEEP_SLACK
+            state.checked >= state.sweep_above + SWEEP_SLACK || state.doubts > 0
         };
         if due { self.sweep().map(drop) } else { Ok(()) }
     }

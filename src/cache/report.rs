@@ -170,7 +170,10 @@ impl Cache {
         );
         for (&id, account) in &state.accounts {
             let calls = state.calls.iter().filter(|(_, call)| call.client == id).count();
-            assert_eq!(account.stats.entries, account.entries.len() + account.doomed + calls);
+            assert_eq!(
+                account.stats.entries,
+                account.entries.len() + account.doomed + state.deferred_of(id) + calls
+            );
             let budget = account.client.budget();
             assert!(budget.bytes.is_none_or(|most| account.stats.bytes <= most));
             assert!(budget.entries.is_none_or(|most| account.stats.entries <= most));

@@ -3,22 +3,47 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
 use super::record::{Entry, Record, Sighting};
-use super::{Client, RegistrarStats};
+use super::teardown::Registration;
+use super::{Client, RegistrarStats, Watchers};
 use crate::memory::Memory;
+use crate::sys::Event;
 use crate::{Error, Result};
 
 /// A region that the cache tracks. Every registration holds one, so our own memory is unmapped after the last.
 pub(crate) struct Region {
     pub(crate) seen: Sighting,
     pub(crate) memory: Option<Memory>,
+    watchers: Arc<Watchers>,
+    is_told: AtomicBool,
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Some(memory) = self.memory.take() {
+            self.tell_unmapping();
+            self.watchers.already_told(|| drop(memory));
+        }
+    }
 }
 
 impl Region {
+    pub(super) fn new(seen: Sighting, memory: Option<Memory>, watchers: &Arc<Watchers>) -> Arc<Self> {
+        Arc::new(Self { seen, memory, watchers: watchers.clone(), is_told: AtomicBool::new(false) })
+    }
+
+    /// Tells the watchers, once.
+    pub(crate) fn tell_unmapping(&self) {
+        if !self.is_told.swap(true, Ordering::Relaxed) {
+            self.watchers.region_unmapping(&self.seen.info);
+        }
+    }
+
     pub(crate) fn range(&self) -> Range<usize> {
         self.seen.info.range()
     }
@@ -67,6 +92,11 @@ pub(super) struct State {
     pub(super) accounts: FxHashMap<u64, Account>,
     pub(super) owners: FxHashMap<u64, Owner>,
     pub(super) calls: Slab<Call>,
+    /// Registrations of memory that was freed in stream order, to be undone after their events.
+    pub(super) deferred: Vec<(Arc<Event>, Registration)>,
+    pub(super) trusts_hooks: bool,
+    /// The cache's doubts that the next sweep settles.
+    pub(super) doubts: usize,
 }
 
 pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
@@ -103,6 +133,10 @@ impl State {
     /// The account behind a registration, which outlives it.
     pub(super) fn account(&mut self, client: u64) -> &mut Account {
         self.accounts.get_mut(&client).expect("an account outlives its registrations")
+    }
+
+    pub(super) fn deferred_of(&self, client: u64) -> usize {
+        self.deferred.iter().filter(|(_, registration)| registration.client.id == client).count()
     }
 
     pub(super) fn is_attached(&self, owner: u64, client: u64) -> bool {

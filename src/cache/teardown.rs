@@ -9,6 +9,7 @@ use super::record::{Entry, Phase};
 use super::state::{Call, Region, State};
 use super::{Cache, Client, Handles, holds};
 use crate::sync::{Mutex, Thread};
+use crate::sys::Event;
 
 /// Entries that left the cache under a lease, by address. Taken after a cache's lock.
 static DOOMED: Mutex<BTreeMap<usize, Doomed>> = Mutex::new(BTreeMap::new());
@@ -33,6 +34,8 @@ pub(super) struct Registration {
     pub(super) region: Arc<Region>,
     pub(super) range: Range<usize>,
     pub(super) handles: Handles,
+    /// What must finish before it is undone.
+    pub(super) after: Option<Arc<Event>>,
 }
 
 /// A registration that is about to be undone, which other threads can wait for.
@@ -43,7 +46,7 @@ pub(super) struct Departure {
 
 impl Departure {
     pub(super) fn finish(self) {
-        let Registration { cache, client, region, range, handles } = self.registration;
+        let Registration { cache, client, region, range, handles, .. } = self.registration;
         if !client.gate().is_some_and(|gate| gate.is_abandoned()) {
             cache.outside(|| client.backend.deregister(&range, handles));
         }
@@ -96,6 +99,7 @@ impl State {
 pub(super) struct Teardown<'a> {
     cache: &'a Arc<Cache>,
     cause: Cause,
+    after: Option<Arc<Event>>,
     departures: Vec<Departure>,
     /// Communicators at whose gates departures were queued.
     gated: Vec<Arc<Client>>,
@@ -105,7 +109,12 @@ pub(super) struct Teardown<'a> {
 
 impl<'a> Teardown<'a> {
     pub(super) fn new(cache: &'a Arc<Cache>, cause: Cause) -> Self {
-        Self { cache, cause, departures: Vec::new(), gated: Vec::new(), regions: Vec::new() }
+        Self { cache, cause, after: None, departures: Vec::new(), gated: Vec::new(), regions: Vec::new() }
+    }
+
+    /// Leaves what it takes out to be undone by a later call, once `event` has finished.
+    pub(super) fn after(self, event: Option<Event>) -> Self {
+        Self { after: event.map(Arc::new), ..self }
     }
 
     /// Closes the entries to new leases, and says so, unless one of them is leased.
@@ -166,7 +175,8 @@ impl<'a> Teardown<'a> {
         }
         let client = account.client.clone();
         self.prune(state, &region);
-        Registration { cache: self.cache.clone(), client, region, range, handles: entry.handles() }
+        let (handles, after) = (entry.handles(), self.after.clone());
+        Registration { cache: self.cache.clone(), client, region, range, handles, after }
     }
 
     /// Forgets a foreign region that nothing is registered in.
@@ -188,7 +198,10 @@ impl<'a> Teardown<'a> {
         }
     }
 
-    pub(super) fn depart(&mut self, state: &mut State, registration: Registration) {
+    pub(super) fn depart(&mut self, state: &mut State, mut registration: Registration) {
+        if let Some(event) = registration.after.take() {
+            return state.deferred.push((event, registration));
+        }
         let client = registration.client.clone();
         let call = state.calls.insert(Call {
             client: client.id,
@@ -230,13 +243,17 @@ pub(super) fn reap(entry: &'static Entry, registrar: u64) {
         (client, registration)
     };
     if let Some(registration) = registration {
-        let cache = registration.cache.clone();
+        let (cache, client) = (registration.cache.clone(), registration.client.clone());
         let mut teardown = Teardown::new(&cache, Cause::Dropped);
-        {
+        let is_closed = {
             let mut state = cache.state.lock();
             state.count_doomed(&registration, -1);
             teardown.depart(&mut state, registration);
-        }
+            state.account(client.id).closed
+        };
         teardown.finish();
+        if is_closed {
+            cache.undo_deferred_of(&client);
+        }
     }
 }

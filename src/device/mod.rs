@@ -3,14 +3,14 @@
 mod pointer;
 mod probe;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
 pub use pointer::{HandleTypes, MemoryKind, Origin, PointerInfo};
 
 use crate::Result;
 use crate::sync::Mutex;
-use crate::sys::cuda::Location;
+use crate::sys::cuda::{Location, RawContext};
 use crate::sys::{Context, Cuda};
 
 /// One context, and what has been learnt about its device.
@@ -20,21 +20,31 @@ pub(crate) struct Gpu {
     fabric: Mutex<Vec<(Location, Option<String>)>>,
 }
 
-impl Gpu {
-    pub(crate) fn new(context: Context) -> Arc<Self> {
-        Arc::new(Self { context, fabric: Mutex::default() })
-    }
-}
-
 /// A driver's devices, each opened on first use.
 pub(crate) struct Devices {
     pub(crate) cuda: Arc<dyn Cuda>,
     open: DashMap<usize, Arc<Gpu>>,
+    /// Those, and the ones in contexts that the user chose.
+    all: Mutex<Vec<Weak<Gpu>>>,
 }
 
 impl Devices {
     pub(crate) fn new(cuda: Arc<dyn Cuda>) -> Self {
-        Self { cuda, open: DashMap::with_shard_amount(2) }
+        Self { cuda, open: DashMap::with_shard_amount(2), all: Mutex::default() }
+    }
+
+    pub(crate) fn in_context(&self, context: Context) -> Arc<Gpu> {
+        let gpu = Arc::new(Gpu { context, fabric: Mutex::default() });
+        let mut all = self.all.lock();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&gpu));
+        gpu
+    }
+
+    /// A context was reset or destroyed, so none of its streams may be touched again.
+    pub(crate) fn note_end(&self, context: RawContext) {
+        let all: Vec<_> = self.all.lock().iter().filter_map(Weak::upgrade).collect();
+        all.iter().filter(|gpu| gpu.context.raw() == context).for_each(|gpu| gpu.context.note_end());
     }
 
     /// The device with its primary context, which is opened anew after a reset.
@@ -44,7 +54,7 @@ impl Devices {
         if let Some(gpu) = known.filter(|gpu| !gpu.context.is_lost()) {
             return Ok(gpu);
         }
-        let gpu = Gpu::new(Context::primary(&self.cuda, ordinal)?);
+        let gpu = self.in_context(Context::primary(&self.cuda, ordinal)?);
         self.open.insert(ordinal, gpu.clone());
         Ok(gpu)
     }

@@ -33,6 +33,7 @@ impl Inner {
             id: runtime.0.cache.add_owner(),
             device: device.clone(),
             source,
+            watchers: runtime.0.cache.watchers.clone(),
             max_idle: options.max_idle.unwrap_or(device_bytes / 4),
             options,
             device_bytes,
@@ -74,6 +75,7 @@ impl Drop for Inner {
         }
         runtime.0.pools.remove(&self.id);
         for leak in self.buffers() {
+            self.watchers.buffer_freeing(leak.address, leak.bytes);
             tracing::warn!(
                 pool = self.id,
                 leak.address,

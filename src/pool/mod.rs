@@ -32,7 +32,7 @@ pub use options::{AllocOptions, PoolOptions};
 pub use report::{BufferInfo, ChunkInfo, PoolInfo, PoolStats, Query};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::cache::Cache;
+use crate::cache::{Cache, Watchers};
 use crate::memory::Source;
 use crate::sync::Mutex;
 use crate::sys::{AsStream, Context, not_forked};
@@ -55,6 +55,7 @@ pub(crate) struct Inner {
     id: u64,
     device: Device,
     source: Source,
+    watchers: Arc<Watchers>,
     options: PoolOptions,
     max_idle: usize,
     device_bytes: usize,

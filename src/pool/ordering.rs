@@ -91,6 +91,19 @@ impl Inner {
         })
     }
 
+    #[inline]
+    fn tell_watchers(&self, address: usize) {
+        #[cold]
+        fn tell(pool: &Inner, address: usize) {
+            if let Some(buffer) = pool.buffer_at(address).filter(|buffer| buffer.address == address) {
+                pool.watchers.buffer_freeing(address, buffer.bytes);
+            }
+        }
+        if self.watchers.any() {
+            tell(self, address);
+        }
+    }
+
     /// Ends a buffer. Of two threads that free it at once, one gets an error.
     fn take(&self, home: &Lane, address: usize) -> Result<(Span, Extras)> {
         let taken = home.lock().take(address, &self.totals);
@@ -105,6 +118,7 @@ impl Inner {
         }
         let home = self.home_of(address)?;
         self.synchronize()?;
+        self.tell_watchers(address);
         let (span, mut extras) = self.take(&home, address)?;
         extras.users.clear();
         self.give(span.stamped(0), &self.central, extras.into_waits());
@@ -129,7 +143,9 @@ impl Inner {
         if address == 0 {
             return Ok(());
         }
-        match (stream.capture(self.context())?, bound) {
+        let capture = stream.capture(self.context())?;
+        self.tell_watchers(address);
+        match (capture, bound) {
             (Capture::None, Some(lane)) => self.free_into(address, lane, stream),
             (Capture::None, None) => self.free_bare(address, stream),
             (capture, _) => self.free_captured(address, On { stream, bound }, capture),

@@ -258,8 +258,7 @@ impl Nccl {
     /// its handles itself. It takes no communicator lock and waits for nothing.
     pub fn abandon(&self) {
         if !forked() {
-            self.gate().abandon();
-            self.0.0.cache.retire(self.0.client());
+            self.0.0.cache.end_communicator(self.0.client(), true);
             self.0.0.forget_communicator();
         }
     }

@@ -4,6 +4,7 @@ use super::state::{Call, Driver, Handles, Outcome, State, require};
 use super::{Fabric, Usage};
 use crate::sys::CudaError as E;
 use crate::sys::cuda::{Contexts, CudaResult, RawContext, abi};
+use crate::sys::frees::Kind;
 
 type Table = Handles<Context, 1>;
 
@@ -148,7 +149,7 @@ impl Contexts for Driver {
     }
 
     unsafe fn primary_release(&self, device: i32) -> CudaResult {
-        self.call("cuDevicePrimaryCtxRelease", |call| {
+        self.hooked("cuDevicePrimaryCtxRelease", Kind::Release, [0, 0], |call| {
             let Some(holds) = call.primary(device)?.holds.checked_sub(1) else {
                 return Err(call.refuse(E::INVALID_CONTEXT, "the primary context is not retained"));
             };
@@ -158,7 +159,7 @@ impl Contexts for Driver {
     }
 
     unsafe fn primary_reset(&self, device: i32) -> CudaResult {
-        self.call("cuDevicePrimaryCtxReset", |call| {
+        self.hooked("cuDevicePrimaryCtxReset", Kind::ContextReset, [device as usize, 0], |call| {
             call.device(device)?;
             call.end_context(Table::handle(device as usize))
         })
@@ -179,7 +180,7 @@ impl Contexts for Driver {
     }
 
     unsafe fn context_destroy(&self, RawContext(context): RawContext) -> CudaResult {
-        self.call("cuCtxDestroy", |call| {
+        self.hooked("cuCtxDestroy", Kind::ContextDestroy, [context, 0], |call| {
             let device = call.context(context)?.device;
             require(context != Table::handle(device as usize), E::INVALID_CONTEXT)?;
             let finished = call.end_context(context);

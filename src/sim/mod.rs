@@ -35,6 +35,7 @@ pub use profile::{Addresses, Fabric, Gdrcopy, Profile};
 pub use usage::Usage;
 
 use crate::sys::cuda::{CudaResult, RawStream};
+use crate::sys::frees::Frees;
 use crate::sys::nccl::RawComm;
 use crate::sys::sealed::Sealed;
 use crate::sys::{Cuda, GdrApi, NcclApi, Platform, not_forked, watch_forks};
@@ -186,5 +187,9 @@ impl Platform for Sim {
     fn gdrcopy(&self) -> Result<Arc<dyn GdrApi>> {
         let settings = self.profile().gdrcopy.ok_or_else(|| absent("GDRCopy"))?;
         Ok(Arc::new(gdrcopy::Gdr(self.0.clone(), settings)))
+    }
+
+    fn frees(&self) -> &Frees {
+        &self.0.frees
     }
 }

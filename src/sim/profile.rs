@@ -81,6 +81,8 @@ pub struct Profile {
     pub nccl_windows: bool,
     /// GDRCopy, which is present by default.
     pub gdrcopy: Option<Gdrcopy>,
+    /// Whether runtimes hear of its frees, as they do of a driver's under hooks. By default they do not.
+    pub hooks: bool,
     /// Descriptors can be imported only by simulators with the same number.
     pub host: u32,
     /// Fabric handles can be imported only by simulators with the same number.
@@ -109,6 +111,7 @@ impl Default for Profile {
             nccl_local_register: true,
             nccl_windows: true,
             gdrcopy: Some(Gdrcopy::default()),
+            hooks: false,
             host: 0,
             fabric_domain: 0,
             driver_version: 13000,
@@ -125,6 +128,7 @@ const NAMES: &[(&str, &str)] = &[
     ("fabric_working", "fabric=working"),
     ("fabric_refused", "fabric=refused"),
     ("no_fabric", "fabric=absent"),
+    ("hooks", "hooks=on"),
     ("no_vmm", "vmm=off"),
     ("no_nccl", "nccl=off"),
     ("old_nccl", "nccl=2.18.5"),
@@ -134,7 +138,7 @@ const NAMES: &[(&str, &str)] = &[
 ];
 
 const KEYS: &str = "devices, device_bytes, peers, fabric, vmm, rdma, dma_buf, rdma_ordering, addresses, nccl, \
-    nccl_local_register, nccl_windows, gdrcopy, gdrcopy_persistent, gdrcopy_dma_buf, bar1, host, fabric_domain, \
+    nccl_local_register, nccl_windows, gdrcopy, gdrcopy_persistent, gdrcopy_dma_buf, bar1, hooks, host, fabric_domain, \
     driver_version, polls, timeout_ms";
 
 fn version(text: &str) -> Parsed<Option<Vec<i32>>> {
@@ -206,6 +210,7 @@ impl Profile {
             "gdrcopy_persistent" => self.gdrcopy.get_or_insert_default().persistent = switch(value)?,
             "gdrcopy_dma_buf" => self.gdrcopy.get_or_insert_default().dma_buf = switch(value)?,
             "bar1" | "bar1_bytes" => self.gdrcopy.get_or_insert_default().bar1_bytes = size(value)?,
+            "hooks" => self.hooks = switch(value)?,
             "host" => self.host = number(value)?,
             "fabric_domain" => self.fabric_domain = number(value)?,
             "driver_version" => self.driver_version = number(value)?,

@@ -19,6 +19,7 @@ use super::nccl::{Group, NcclTable};
 use super::work::{GraphTable, Queue, StreamTable};
 use crate::sys::CudaError;
 use crate::sys::cuda::{CudaResult, HostFn};
+use crate::sys::frees::{Frees, HookSource, Kind};
 use crate::sys::sealed::Sealed;
 
 /// A value, or the status code of the library whose call failed.
@@ -149,6 +150,7 @@ impl State {
 
 pub(super) struct Shared {
     pub profile: Profile,
+    pub frees: Frees,
     /// Taken before the locks of physical memory, and never held during a callback or a wait.
     state: Mutex<State>,
     /// Signalled when work finishes or a message from another rank arrives.
@@ -173,7 +175,11 @@ impl Shared {
             last_id: 0,
             profile: profile.clone(),
         };
-        Self { profile, state: Mutex::new(state), changed: Condvar::new() }
+        let frees = Frees::default();
+        if profile.hooks {
+            frees.set_source(HookSource::Simulator);
+        }
+        Self { profile, frees, state: Mutex::new(state), changed: Condvar::new() }
     }
 
     /// Takes the lock for something other than a simulated call.
@@ -271,6 +277,17 @@ pub(super) struct Driver(pub Arc<Shared>);
 impl Sealed for Driver {}
 
 impl Driver {
+    /// A call that hooks see.
+    pub(super) fn hooked(
+        &self,
+        name: &'static str,
+        kind: Kind,
+        arguments: [usize; 2],
+        body: impl FnOnce(&mut Call<'_>) -> Outcome,
+    ) -> CudaResult {
+        self.0.frees.around(kind, arguments, || self.call(name, body))
+    }
+
     pub(super) fn call<T>(
         &self,
         name: &'static str,

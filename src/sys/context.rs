@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cuda::{Cuda, CudaError, RawContext};
 use super::{forked, not_forked};
@@ -18,9 +19,13 @@ struct Held {
     raw: RawContext,
     id: u64,
     ordinal: i32,
+    /// A hook saw it being reset or destroyed.
+    ended: AtomicBool,
     /// What keeps a borrowed context alive. `None` for a primary context that we retained.
-    keeper: Option<Box<dyn Any + Send + Sync>>,
+    keeper: Option<Keeper>,
 }
+
+type Keeper = Box<dyn Any + Send + Sync>;
 
 impl Context {
     /// Retains the primary context of a device, the one that the CUDA runtime uses.
@@ -34,7 +39,7 @@ impl Context {
         let raw = cuda.primary_retain(ordinal)?;
         // SAFETY: the context was retained just above.
         match unsafe { cuda.context_id(raw) } {
-            Ok(id) => Ok(Self(Arc::new(Held { cuda: cuda.clone(), raw, id, ordinal, keeper: None }))),
+            Ok(id) => Ok(Self::hold(cuda, raw, id, ordinal, None)),
             Err(error) => {
                 // SAFETY: this undoes our own retain.
                 let _ = unsafe { cuda.primary_release(ordinal) };
@@ -56,7 +61,11 @@ impl Context {
         // SAFETY: the caller vouches for `raw`.
         let (id, _current) = unsafe { (cuda.context_id(raw)?, Current::set(&**cuda, raw)?) };
         let ordinal = cuda.context_device()?;
-        Ok(Self(Arc::new(Held { cuda: cuda.clone(), raw, id, ordinal, keeper: Some(Box::new(keeper)) })))
+        Ok(Self::hold(cuda, raw, id, ordinal, Some(Box::new(keeper))))
+    }
+
+    fn hold(cuda: &Arc<dyn Cuda>, raw: RawContext, id: u64, ordinal: i32, keeper: Option<Keeper>) -> Self {
+        Self(Arc::new(Held { cuda: cuda.clone(), raw, id, ordinal, ended: AtomicBool::new(false), keeper }))
     }
 
     /// The context that `stream` belongs to. A default stream is that of `ours`.
@@ -90,11 +99,25 @@ impl Context {
     /// driver's shutdown.
     pub fn check(&self) -> Result<()> {
         not_forked()?;
+        self.not_ended()?;
         // SAFETY: the handle of a context that we hold stays valid, also across a reset.
         match unsafe { self.0.cuda.context_id(self.0.raw) } {
             Ok(id) if id == self.0.id => Ok(()),
             Err(error) if !ends_context(error) => Err(error.into()),
             _ => Err(Error::ContextLost { ordinal: self.ordinal() }),
+        }
+    }
+
+    pub(crate) fn note_end(&self) {
+        self.0.ended.store(true, Ordering::Relaxed);
+    }
+
+    /// As `check`, for the ends that a hook saw. It calls no driver.
+    #[inline]
+    pub(super) fn not_ended(&self) -> Result<()> {
+        match self.0.ended.load(Ordering::Relaxed) {
+            true => Err(Error::ContextLost { ordinal: self.ordinal() }),
+            false => Ok(()),
         }
     }
 

@@ -49,6 +49,14 @@ pub(super) fn file_of(address: usize) -> Option<String> {
     }
 }
 
+/// Keeps the library that holds the code at `address` from ever being unloaded, so that others may call it.
+pub(super) fn keep_loaded(address: usize) {
+    // The program itself cannot be opened by its name, and needs no keeping.
+    if let Some(file) = file_of(address) {
+        let _ = Shared::open_with(&file, libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+    }
+}
+
 /// The paths of all loaded libraries, those loaded with `RTLD_LOCAL` too.
 pub(super) fn loaded_files() -> Vec<String> {
     unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, files: *mut c_void) -> c_int {

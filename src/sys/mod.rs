@@ -5,7 +5,9 @@
 
 mod context;
 pub mod cuda;
+pub(crate) mod cupti;
 mod fork;
+pub(crate) mod frees;
 pub mod gdrcopy;
 mod library;
 pub mod nccl;
@@ -37,6 +39,8 @@ pub trait Platform: sealed::Sealed + Send + Sync {
     fn nccl(&self, load: bool) -> Result<Arc<dyn NcclApi>>;
     /// GDRCopy's library.
     fn gdrcopy(&self) -> Result<Arc<dyn GdrApi>>;
+    #[doc(hidden)]
+    fn frees(&self) -> &frees::Frees;
 }
 
 /// The libraries installed on this machine.
@@ -47,7 +51,9 @@ impl sealed::Sealed for System {}
 
 impl Platform for System {
     fn cuda(&self) -> Result<Arc<dyn Cuda>> {
-        Ok(Arc::new(cuda::Loaded::open()?))
+        let driver = cuda::Loaded::open()?;
+        frees::preload::connect();
+        Ok(Arc::new(driver))
     }
 
     fn nccl(&self, load: bool) -> Result<Arc<dyn NcclApi>> {
@@ -56,6 +62,10 @@ impl Platform for System {
 
     fn gdrcopy(&self) -> Result<Arc<dyn GdrApi>> {
         Ok(Arc::new(gdrcopy::Loaded::open()?))
+    }
+
+    fn frees(&self) -> &frees::Frees {
+        &frees::PROCESS
     }
 }
 
@@ -72,5 +82,9 @@ impl<P: Platform + ?Sized> Platform for Arc<P> {
 
     fn gdrcopy(&self) -> Result<Arc<dyn GdrApi>> {
         (**self).gdrcopy()
+    }
+
+    fn frees(&self) -> &frees::Frees {
+        (**self).frees()
     }
 }

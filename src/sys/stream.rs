@@ -76,6 +76,7 @@ impl StreamRef<'_> {
     /// Makes a driver call on this stream. A default stream is that of `context`.
     #[inline]
     fn call<T>(self, context: &Context, call: impl Fn(&dyn Cuda, RawStream) -> CudaResult<T>) -> Result<T> {
+        context.not_ended()?;
         if !self.raw.is_default() {
             match call(&**context.cuda(), self.raw) {
                 Err(error) if error.code == CudaError::INVALID_CONTEXT => {}
@@ -204,6 +205,10 @@ impl Event {
     pub fn new(context: &Context) -> Result<Self> {
         let _current = context.enter()?;
         Ok(Self { context: context.clone(), raw: context.cuda().event_create(abi::EVENT_DISABLE_TIMING)? })
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
     }
 
     /// Stands for the work queued on `stream` so far. The stream must belong to the event's context.

@@ -39,6 +39,8 @@ pub mod gdrcopy;
 
 pub mod lease;
 
+pub mod hooks;
+
 pub mod pointer;
 
 pub mod report;

@@ -1,6 +1,7 @@
 //! The `dunnage` command.
 
 mod doctor;
+mod run;
 
 use std::process::ExitCode;
 
@@ -11,11 +12,13 @@ use clap::Parser;
 #[command(version)]
 enum Command {
     Doctor(doctor::Arguments),
+    Run(run::Arguments),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Run(arguments) => run::run(arguments),
     };
     result.map_or_else(
         |message| {

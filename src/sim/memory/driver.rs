@@ -9,6 +9,7 @@ use crate::sys::cuda::{
     AllocationProp, CudaResult, FabricHandle, Location, Memory, PointerAttributes, RawPhysical, RawStream,
     abi,
 };
+use crate::sys::frees::Kind as Hook;
 
 impl Driver {
     fn allocate(&self, name: &'static str, kind: Kind, bytes: usize) -> CudaResult<usize> {
@@ -19,8 +20,13 @@ impl Driver {
         })
     }
 
-    fn free_unless_null(&self, name: &'static str, address: usize, kinds: &[Kind]) -> CudaResult {
-        self.call(name, |call| if address == 0 { Ok(()) } else { call.free(address, kinds) })
+    fn free_unless_null(&self, name: &'static str, hook: Hook, address: usize, kinds: &[Kind]) -> CudaResult {
+        self.hooked(
+            name,
+            hook,
+            [address, 0],
+            |call| if address == 0 { Ok(()) } else { call.free(address, kinds) },
+        )
     }
 }
 
@@ -41,7 +47,7 @@ impl Memory for Driver {
     }
 
     unsafe fn free(&self, address: usize) -> CudaResult {
-        self.free_unless_null("cuMemFree", address, &[Kind::Device, Kind::Pool, Kind::Managed])
+        self.free_unless_null("cuMemFree", Hook::Free, address, &[Kind::Device, Kind::Pool, Kind::Managed])
     }
 
     unsafe fn alloc_async(&self, bytes: usize, stream: RawStream) -> CudaResult<usize> {
@@ -49,7 +55,9 @@ impl Memory for Driver {
     }
 
     unsafe fn free_async(&self, address: usize, stream: RawStream) -> CudaResult {
-        self.call("cuMemFreeAsync", |call| call.free_async(address, stream))
+        self.hooked("cuMemFreeAsync", Hook::FreeAsync, [address, stream.0], |call| {
+            call.free_async(address, stream)
+        })
     }
 
     fn alloc_host(&self, bytes: usize) -> CudaResult<usize> {
@@ -57,7 +65,7 @@ impl Memory for Driver {
     }
 
     unsafe fn free_host(&self, address: usize) -> CudaResult {
-        self.free_unless_null("cuMemFreeHost", address, &[Kind::Pinned])
+        self.free_unless_null("cuMemFreeHost", Hook::FreeHost, address, &[Kind::Pinned])
     }
 
     unsafe fn host_register(&self, address: usize, bytes: usize) -> CudaResult {
@@ -65,7 +73,7 @@ impl Memory for Driver {
     }
 
     unsafe fn host_unregister(&self, address: usize) -> CudaResult {
-        self.call("cuMemHostUnregister", |call| {
+        self.hooked("cuMemHostUnregister", Hook::FreeHost, [address, 0], |call| {
             call.current()?;
             call.memory.region(address).ok_or(E::HOST_MEMORY_NOT_REGISTERED)?;
             call.free(address, &[Kind::Registered])
@@ -97,7 +105,7 @@ impl Memory for Driver {
     }
 
     unsafe fn unmap(&self, address: usize, bytes: usize) -> CudaResult {
-        self.call("cuMemUnmap", |call| call.unmap(address, bytes))
+        self.hooked("cuMemUnmap", Hook::Unmap, [address, bytes], |call| call.unmap(address, bytes))
     }
 
     unsafe fn set_access(&self, address: usize, bytes: usize, from: &[Location]) -> CudaResult {

@@ -18,6 +18,7 @@ use super::work::Ticket;
 use super::{Fabric, Usage};
 use crate::sys::NcclError as E;
 use crate::sys::cuda::{AllocationProp, Location, RawStream, abi};
+use crate::sys::frees::Kind as Hook;
 use crate::sys::nccl::{NcclApi, NcclResult, RawComm, UniqueId};
 use crate::sys::sealed::Sealed;
 use comm::Comm;
@@ -197,16 +198,18 @@ impl NcclApi for Nccl {
     }
 
     unsafe fn destroy(&self, comm: RawComm) -> NcclResult {
-        match comm {
+        self.0.frees.around(Hook::CommEnd, [comm.0, 0], || match comm {
             RawComm(0) => self.call("ncclCommDestroy", 0, |_| Ok(())),
             _ => self.inside(("ncclCommDestroy", 0), comm, |call, id| call.destroy(id)),
-        }
+        })
     }
 
     unsafe fn abort(&self, comm: RawComm) -> NcclResult {
-        self.call("ncclCommAbort", 0, |call| match comm {
-            RawComm(0) => Ok(()),
-            _ => call.comm_id(comm).map(|id| call.dissolve(id)),
+        self.0.frees.around(Hook::CommAbort, [comm.0, 0], || {
+            self.call("ncclCommAbort", 0, |call| match comm {
+                RawComm(0) => Ok(()),
+                _ => call.comm_id(comm).map(|id| call.dissolve(id)),
+            })
         })
     }
 
@@ -275,15 +278,23 @@ impl NcclApi for Nccl {
     }
 
     unsafe fn mem_free(&self, address: usize) -> NcclResult {
-        self.call("ncclMemFree", 21900, |call| {
-            let freed = match call.memory.region(address).map(|region| (region.kind, region.bytes)) {
-                None if address == 0 => Ok(()),
-                Some((Kind::Mapped, bytes)) => {
-                    call.unmap(address, bytes).and_then(|()| call.unreserve(address, bytes))
-                }
-                _ => call.free(address, &[Kind::Device]),
-            };
-            freed.map_err(|_| E::UNHANDLED_CUDA)
-        })
+        let region = self.0.lock().memory.region(address).map(|region| (region.kind, region.bytes));
+        let (hook, bytes) = match region {
+            Some((Kind::Mapped, bytes)) => (Hook::Unmap, bytes),
+            _ => (Hook::Free, 0),
+        };
+        let free = || {
+            self.call("ncclMemFree", 21900, |call| {
+                let freed = match region {
+                    None if address == 0 => Ok(()),
+                    Some((Kind::Mapped, bytes)) => {
+                        call.unmap(address, bytes).and_then(|()| call.unreserve(address, bytes))
+                    }
+                    _ => call.free(address, &[Kind::Device]),
+                };
+                freed.map_err(|_| E::UNHANDLED_CUDA)
+            })
+        };
+        self.0.frees.around(hook, [address, bytes], free)
     }
 }

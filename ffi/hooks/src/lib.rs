@@ -1,0 +1,24 @@
+//! `libdunnage_hooks.so`: preloaded, it tells every copy of dunnage in the process of the calls that free.
+//!
+//! A program reaches the driver in three ways. It links to a function, and gets one of our [exports]; or it asks
+//! `dlsym` or `cuGetProcAddress`, as the CUDA runtime does, and gets one of our [thunks] for the address that those
+//! return. Every other function is reached as if we were not here.
+//!
+//! Nothing here has a constructor, a destructor, a lock, a thread-local or an allocation, so it works before `main`,
+//! at exit, after a fork and inside the loader.
+
+#[cfg(not(all(
+    target_os = "linux",
+    target_env = "gnu",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("the hooks library needs Linux with glibc, on x86-64 or aarch64");
+
+#[path = "../../../src/sys/frees/abi.rs"]
+mod abi;
+mod exports;
+mod functions;
+mod loader;
+mod subscribers;
+mod thunks;
+mod trampolines;

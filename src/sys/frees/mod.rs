@@ -1,0 +1,182 @@
+//! Hearing of the calls that end memory, contexts and communicators, while they are made.
+
+mod abi;
+pub(crate) mod preload;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+
+pub(crate) use abi::Kind;
+use serde::Serialize;
+
+use super::forked;
+
+/// What tells a runtime of frees.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HookSource {
+    /// `libdunnage_hooks.so`.
+    Preload,
+    /// CUPTI's callbacks.
+    Cupti,
+    /// The embedded simulator, under a profile with hooks.
+    Simulator,
+}
+
+impl fmt::Display for HookSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Preload => "libdunnage_hooks.so",
+            Self::Cupti => "CUPTI",
+            Self::Simulator => "the simulator",
+        })
+    }
+}
+
+/// A call that is about to be made. [`Kind`] says what the numbers are.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Call {
+    pub(crate) kind: Kind,
+    pub(crate) subject: usize,
+    pub(crate) detail: usize,
+}
+
+/// What is left to do on the same thread once the call has returned. It is told whether the call succeeded.
+pub(crate) type Afterwards = Box<dyn FnOnce(bool)>;
+
+pub(crate) trait Observer: Send + Sync {
+    /// Runs for every free in the process, also on NCCL's threads and inside dunnage's own calls.
+    fn before(&self, call: Call) -> Option<Afterwards>;
+}
+
+/// The runtimes of one driver, and what tells them of its frees.
+#[derive(Default)]
+pub struct Frees {
+    source: OnceLock<HookSource>,
+    /// The default runtime, which is reached without a lock as it is never dropped.
+    lasting: OnceLock<Arc<dyn Observer>>,
+    any_others: AtomicBool,
+    /// Never held while an observer is called or dropped.
+    others: Mutex<Vec<Weak<dyn Observer>>>,
+}
+
+/// Those of the installed driver.
+pub(super) static PROCESS: Frees = Frees {
+    source: OnceLock::new(),
+    lasting: OnceLock::new(),
+    any_others: AtomicBool::new(false),
+    others: Mutex::new(Vec::new()),
+};
+
+impl Frees {
+    pub(crate) fn source(&self) -> Option<HookSource> {
+        self.source.get().copied()
+    }
+
+    /// The first source stays.
+    pub(crate) fn set_source(&self, source: HookSource) {
+        let _ = self.source.set(source);
+    }
+
+    /// Whether this is the installed driver, and not an embedded simulator.
+    pub(crate) fn is_installed(&self) -> bool {
+        std::ptr::eq(self, &PROCESS)
+    }
+
+    pub(crate) fn observe_for_good(&self, observer: Arc<dyn Observer>) {
+        let _ = self.lasting.set(observer);
+    }
+
+    pub(crate) fn observe(&self, observer: Weak<dyn Observer>) {
+        let mut others = self.others.lock().unwrap_or_else(PoisonError::into_inner);
+        others.retain(|other| other.strong_count() > 0);
+        others.push(observer);
+        self.any_others.store(true, Ordering::Release);
+    }
+
+    #[inline]
+    fn before(&self, call: Call) -> Option<Afterwards> {
+        if forked() {
+            return None;
+        }
+        let first = self.lasting.get().and_then(|observer| observer.before(call));
+        if self.any_others.load(Ordering::Acquire) { self.tell_others(call, first) } else { first }
+    }
+
+    #[inline(never)]
+    fn tell_others(&self, call: Call, first: Option<Afterwards>) -> Option<Afterwards> {
+        let others: Vec<_> = {
+            let others = self.others.lock().unwrap_or_else(PoisonError::into_inner);
+            let live: Vec<_> = others.iter().filter_map(Weak::upgrade).collect();
+            self.any_others.store(!live.is_empty(), Ordering::Release);
+            live
+        };
+        let all: Vec<_> = first.into_iter().chain(others.iter().filter_map(|one| one.before(call))).collect();
+        if all.is_empty() {
+            return None;
+        }
+        Some(Box::new(move |succeeded| all.into_iter().for_each(|afterwards| afterwards(succeeded))))
+    }
+
+    /// Makes a call of the simulator, and tells of it if there is a source.
+    pub(crate) fn around<E>(
+        &self,
+        kind: Kind,
+        [subject, detail]: [usize; 2],
+        call: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let afterwards = self.source().and_then(|_| self.before(Call { kind, subject, detail }));
+        let result = call();
+        if let Some(afterwards) = afterwards {
+            afterwards(result.is_ok());
+        }
+        result
+    }
+}
+
+/// In the order of their numbers.
+const KINDS: [Kind; 12] = {
+    use Kind::*;
+    [
+        Free,
+        FreeAsync,
+        FreeAsyncPerThread,
+        FreeHost,
+        Unmap,
+        IpcClose,
+        PoolDestroy,
+        ContextReset,
+        ContextDestroy,
+        Release,
+        CommEnd,
+        CommAbort,
+    ]
+};
+
+const _: () = {
+    let mut index = 0;
+    while index < KINDS.len() {
+        assert!(KINDS[index] as usize == index + 1);
+        index += 1;
+    }
+};
+
+/// Where both sources of the installed driver come in. It returns a token for [`after`], or zero.
+pub(super) extern "C" fn before(kind: u32, subject: usize, detail: usize) -> usize {
+    let Some(&kind) = KINDS.get((kind as usize).wrapping_sub(1)) else { return 0 };
+    match catch_unwind(|| PROCESS.before(Call { kind, subject, detail })) {
+        Ok(Some(afterwards)) => Box::into_raw(Box::new(afterwards)) as usize,
+        _ => 0,
+    }
+}
+
+/// # Safety
+/// `token` is not zero, came from [`before`] on this thread, and is used once.
+pub(super) unsafe extern "C" fn after(token: usize, result: i32) {
+    // SAFETY: `before` made the token from this box.
+    let afterwards = unsafe { Box::from_raw(token as *mut Afterwards) };
+    let _ = catch_unwind(AssertUnwindSafe(|| afterwards(result == 0)));
+}
