@@ -134,6 +134,13 @@ impl Runtime {
         ids.into_iter().filter_map(|id| self.pool(id)).collect()
     }
 
+    /// For libdunnage: the id of the pool whose chunk holds `address`, if that can be seen without a lock or a write.
+    #[doc(hidden)]
+    #[inline]
+    pub fn pool_id_of(&self, address: usize) -> Option<u64> {
+        self.0.cache.sighting(address).map(|seen| seen.owner).filter(|&owner| owner != 0)
+    }
+
     /// The pool whose chunk holds `address`, to free a buffer without knowing where it came from.
     #[inline]
     pub fn pool_of(&self, address: usize) -> Result<Pool> {

@@ -2,11 +2,12 @@
 
 use std::ffi::{c_char, c_void};
 
-use dunnage::{AllocOptions, Pool, Result};
+use dunnage::{AllocOptions, Result};
 
 use crate::args::{self, Out, unless_zero, versioned};
-use crate::call::{call, dunnage_status, runtime};
+use crate::call::{call, dunnage_status};
 use crate::handle;
+use crate::owner::in_pool_of;
 use crate::pool::dunnage_pool;
 
 /// Options for one buffer. Zero is the default of each.
@@ -26,15 +27,6 @@ pub(crate) unsafe fn alloc_options(options: *const dunnage_alloc_options) -> Res
     let given = args::read(options)?;
     let options = unless_zero(AllocOptions::new(), given.alignment, AllocOptions::alignment);
     Ok(args::text(given.label).into_iter().fold(options.dedicated(given.dedicated != 0), AllocOptions::label))
-}
-
-/// Calls `action` with the pool of a buffer, unless it is null.
-#[inline]
-pub(crate) fn in_pool_of(ptr: *mut c_void, action: impl FnOnce(&Pool, usize) -> Result<()>) -> Result<()> {
-    match ptr as usize {
-        0 => Ok(()),
-        address => action(&runtime()?.pool_of(address)?, address),
-    }
 }
 
 /// A buffer with unspecified contents, ready for any stream. Zero bytes give NULL. It is blocking only at the pool's

@@ -69,15 +69,21 @@ macro_rules! versioned {
 }
 pub(crate) use versioned;
 
-fn c_name<T>() -> &'static str {
+/// The name of a type without its module.
+pub(crate) fn c_name<T>() -> &'static str {
     std::any::type_name::<T>().rsplit("::").next().unwrap_or_default()
 }
 
+#[cold]
+fn wrong_size(name: &str, size: usize) -> Error {
+    invalid(format!("a {name} has a struct_size of {size}. Set it to sizeof({name})."))
+}
+
+#[inline]
 unsafe fn struct_size<T: Versioned>(pointer: *const T) -> Result<usize> {
     let size = pointer.cast::<usize>().read_unaligned();
     if !(SIZE_FIELD..=LARGEST_STRUCT).contains(&size) || !size.is_multiple_of(SIZE_FIELD) {
-        let name = c_name::<T>();
-        return Err(invalid(format!("a {name} has a struct_size of {size}. Set it to sizeof({name}).")));
+        return Err(wrong_size(c_name::<T>(), size));
     }
     Ok(size)
 }
@@ -119,18 +125,23 @@ impl<T: Versioned> OutStructs<T> {
         Ok(Self { first, size, capacity })
     }
 
+    #[inline]
     pub(crate) fn put(self, value: T) -> Result<()> {
         self.put_all([value]);
         Ok(())
     }
 
     /// Writes as many as fit. Each keeps the caller's `struct_size`, and fields that we lack are left alone.
+    #[inline]
     pub(crate) fn put_all(self, values: impl IntoIterator<Item = T>) {
         for (position, value) in values.into_iter().take(self.capacity).enumerate() {
             // SAFETY: the caller of `array` vouched for `capacity` elements of `size` bytes.
             unsafe {
                 let element = self.first.byte_add(position * self.size);
-                element.cast::<u8>().copy_from((&raw const value).cast(), self.size.min(size_of::<T>()));
+                match self.size < size_of::<T>() {
+                    true => element.cast::<u8>().copy_from((&raw const value).cast(), self.size),
+                    false => element.write_unaligned(value),
+                }
                 element.cast::<usize>().write_unaligned(self.size);
             }
         }

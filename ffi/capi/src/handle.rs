@@ -2,7 +2,7 @@
 //!
 //! An object is a `pub struct dunnage_thing` without `repr(C)`, which the header declares as opaque.
 
-use std::any::{Any, type_name};
+use std::any::Any;
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use dunnage::{Error, Result};
 use slab::Slab;
 
-use crate::args::null;
+use crate::args::{c_name, null};
 use crate::call::invalid;
 
 const SLOTS: usize = 1 << 18;
@@ -95,7 +95,7 @@ pub(crate) fn remove<T: Any + Send + Sync>(handle: *const T) -> Result<Arc<T>> {
 
 #[cold]
 fn refusal<T>(handle: *const T, is_live: bool) -> Error {
-    let name = type_name::<T>().rsplit("::").next().unwrap_or_default();
+    let name = c_name::<T>();
     match handle.addr() {
         0 => null(name.trim_start_matches("dunnage_")),
         _ if is_live => {

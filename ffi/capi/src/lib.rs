@@ -7,7 +7,7 @@
 //! - Its body is one [`call::call`], which stops panics and keeps the message.
 //! - It checks every output through [`args`] before it does anything, and writes them last.
 //! - Objects cross as [`handle`]s. Structs begin with `struct_size`, have no padding at their end, and only grow.
-//! - For Fortran, a pointer named `options` is optional, and one followed by `capacity` or `*count` is an array.
+//! - For Fortran, a pointer named `options` is optional, and one followed by `capacity` or a name that ends in `count` is an array.
 //!
 //! # Safety
 //! One contract holds for every exported function: each pointer that is not a handle is null or valid for what the
@@ -19,6 +19,7 @@
 mod args;
 mod call;
 mod handle;
+mod owner;
 
 // The header has the functions in this order.
 pub mod library;

@@ -9,8 +9,8 @@ use dunnage::{Backing, Device, Error, HandlePolicy, Pool, PoolOptions, Result};
 
 use crate::args::{self, Out, unknown, unless_zero, versioned};
 use crate::call::{self, call, dunnage_status, invalid, runtime};
-use crate::handle;
 use crate::registrar::dunnage_registrar;
+use crate::{handle, owner};
 
 /// GPU workspace that is registered before it is handed out.
 pub struct dunnage_pool {
@@ -110,7 +110,16 @@ impl dunnage_pool_options {
 }
 
 pub(crate) fn create(device: &Device, options: PoolOptions) -> Result<*mut dunnage_pool> {
-    handle::insert(dunnage_pool { pool: Pool::with_options(device, options)?, bindings: Arc::default() })
+    let pool = Pool::with_options(device, options)?;
+    let id = pool.id();
+    handle::insert(dunnage_pool { pool, bindings: Arc::default() })
+        .inspect(|&handle| owner::remember(id, handle))
+}
+
+impl Drop for dunnage_pool {
+    fn drop(&mut self) {
+        owner::forget(self.pool.id());
+    }
 }
 
 /// Makes a pool on a device. It takes no memory until it is used.

@@ -5,6 +5,12 @@ use dunnage::sys::{Cuda, CudaError};
 
 use crate::export::{Outcome, put, put_optional, require, valid};
 
+/// Attributes that programs print or check at start-up, and that mean nothing to the simulator: the warp size,
+/// multiprocessors, mapping of host memory, compute mode, unified addressing, compute capability 9.0, managed memory,
+/// and access through the host's page tables.
+const DESCRIPTION: &[(i32, i32)] =
+    &[(10, 32), (16, 1), (19, 1), (20, 0), (41, 1), (75, 9), (76, 0), (83, 1), (100, 0)];
+
 fn device_exists(cuda: &dyn Cuda, device: i32) -> Outcome {
     require((0..cuda.device_count()?).contains(&device), CudaError::INVALID_DEVICE)
 }
@@ -34,7 +40,11 @@ exports! { |cuda, null|
     fn cuDeviceGetUuid(out: *mut [u8; 16], device: i32) { put(out, || cuda.device_uuid(device)) }
     fn cuDeviceGetUuid_v2(out: *mut [u8; 16], device: i32) { put(out, || cuda.device_uuid(device)) }
     fn cuDeviceTotalMem_v2(out: *mut usize, device: i32) { put(out, || cuda.device_total_memory(device)) }
-    fn cuDeviceGetAttribute(out: *mut i32, attribute: i32, device: i32) { put(out, || cuda.device_attribute(device, attribute)) }
+    fn cuDeviceGetAttribute(out: *mut i32, attribute: i32, device: i32) {
+        let fixed = DESCRIPTION.iter().find(|row| row.0 == attribute).map(|row| row.1);
+        device_exists(cuda, device)?;
+        put(out, || fixed.map_or_else(|| cuda.device_attribute(device, attribute), Ok))
+    }
     fn cuDeviceCanAccessPeer(out: *mut i32, device: i32, peer: i32) { put(out, || cuda.can_access_peer(device, peer).map(i32::from)) }
 
     fn cuDevicePrimaryCtxRetain(out: *mut RawContext, device: i32) { put(out, || cuda.primary_retain(device)) }

@@ -1,0 +1,55 @@
+//! Finding a buffer's pool without a lock or a shared write, since a free names no pool.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use dunnage::{Pool, Result};
+
+use crate::call::runtime;
+use crate::handle;
+use crate::pool::dunnage_pool;
+
+const VACANT: u64 = 0;
+const BEING_FILLED: u64 = u64::MAX;
+
+/// The handle of the pool with this id. A pool whose place is taken is found through the runtime instead.
+struct Place {
+    id: AtomicU64,
+    handle: AtomicUsize,
+}
+
+static PLACES: [Place; 1024] =
+    [const { Place { id: AtomicU64::new(VACANT), handle: AtomicUsize::new(0) } }; 1024];
+
+fn place(id: u64) -> &'static Place {
+    &PLACES[id as usize % PLACES.len()]
+}
+
+pub(crate) fn remember(id: u64, handle: *mut dunnage_pool) {
+    if place(id).id.compare_exchange(VACANT, BEING_FILLED, Acquire, Relaxed).is_ok() {
+        place(id).handle.store(handle.addr(), Relaxed);
+        place(id).id.store(id, Release);
+    }
+}
+
+pub(crate) fn forget(id: u64) {
+    let _ = place(id).id.compare_exchange(id, VACANT, Release, Relaxed);
+}
+
+/// Calls `action` with the pool of a buffer, unless it is null.
+#[inline]
+pub(crate) fn in_pool_of(ptr: *mut c_void, action: impl FnOnce(&Pool, usize) -> Result<()>) -> Result<()> {
+    let address = ptr as usize;
+    if address == 0 {
+        return Ok(());
+    }
+    let runtime = runtime()?;
+    let id = runtime.pool_id_of(address).filter(|&id| place(id).id.load(Acquire) == id);
+    let handle = id.map(|id| place(id).handle.load(Relaxed) as *const dunnage_pool);
+    // SAFETY: a pool cannot be destroyed while one of its buffers is live.
+    match handle.and_then(|handle| unsafe { handle::peek(handle) }.ok()) {
+        Some(found) => action(&found.pool, address),
+        None => action(&runtime.pool_of(address)?, address),
+    }
+}
