@@ -1,0 +1,305 @@
+// dunnage for C++11 and later: owning types over dunnage.h, and a memory resource for RMM and cuda::mr.
+//
+// Failures throw dunnage::error, or dunnage::out_of_memory, which is a std::bad_alloc. Destructors never throw: what
+// they cannot release stays. For anything not wrapped here, pass get() to the C function inside dunnage::check.
+#ifndef DUNNAGE_HPP
+#define DUNNAGE_HPP
+
+#include <cstddef>
+#include <limits>
+#include <memory>
+#include <new>
+#include <stdexcept>
+#include <type_traits>
+#include <utility>
+
+#include "dunnage.h"
+
+// cuda::mr is optional, and experimental before CCCL 3.1. DUNNAGE_NO_CUDA_MR leaves it out.
+#if !defined(DUNNAGE_NO_CUDA_MR) && __cplusplus >= 201703L
+#if __has_include(<cuda/memory_resource>)
+#include <cuda/std/version>
+#if CCCL_VERSION >= 3001000 || defined(LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE)
+#include <cuda/memory_resource>
+#define DUNNAGE_HAS_CUDA_MR 1
+#endif
+#endif
+#endif
+
+namespace dunnage {
+
+class error : public std::runtime_error {
+public:
+    error(dunnage_status status, const char *message) : std::runtime_error(message), status_(status) {}
+    dunnage_status status() const noexcept { return status_; }
+
+private:
+    dunnage_status status_;
+};
+
+// The device is full, or the pool is at its limit.
+class out_of_memory : public std::bad_alloc {
+public:
+    explicit out_of_memory(const error &cause) noexcept : cause_(cause) {}
+    dunnage_status status() const noexcept { return cause_.status(); }
+    const char *what() const noexcept override { return cause_.what(); }
+
+private:
+    error cause_;
+};
+
+inline void check(dunnage_status status) {
+    if (status == DUNNAGE_OK) return;
+    error cause(status, dunnage_last_error());
+    if (status == DUNNAGE_ERROR_OUT_OF_MEMORY || status == DUNNAGE_ERROR_LIMIT_REACHED) throw out_of_memory(cause);
+    throw cause;
+}
+
+// Copies are the same registrar. The last of them and of its leases closes it.
+class registrar {
+public:
+    // Takes over a handle from the C API.
+    explicit registrar(dunnage_registrar *raw) : raw_(raw, dunnage_registrar_close) {}
+
+    // Close it before the communicator is destroyed.
+    static registrar nccl(void *comm, const dunnage_nccl_options *options = nullptr) {
+        dunnage_registrar *raw;
+        check(dunnage_registrar_nccl(comm, options, &raw));
+        return registrar(raw);
+    }
+
+    static registrar gdrcopy(const dunnage_gdrcopy_options *options = nullptr) {
+        dunnage_registrar *raw;
+        check(dunnage_registrar_gdrcopy(options, &raw));
+        return registrar(raw);
+    }
+
+    static registrar custom(const dunnage_registrar_ops &ops, void *user) {
+        dunnage_registrar *raw;
+        check(dunnage_registrar_custom(&ops, user, &raw));
+        return registrar(raw);
+    }
+
+    dunnage_registrar *get() const noexcept { return raw_.get(); }
+
+    // Closes it now, for all copies.
+    void close() { check(dunnage_registrar_close(get())); }
+
+    // The communicator's lock, for std::lock_guard.
+    void lock() { check(dunnage_nccl_lock(get())); }
+    void unlock() noexcept { dunnage_nccl_unlock(get()); }
+
+    dunnage_registrar_stats stats() const {
+        auto stats = DUNNAGE_INIT(dunnage_registrar_stats);
+        check(dunnage_registrar_get_stats(get(), &stats));
+        return stats;
+    }
+
+private:
+    std::shared_ptr<dunnage_registrar> raw_;
+};
+
+// A hold on a registration. It must end before the pool of its memory does.
+class lease {
+public:
+    lease(registrar with, const void *ptr, std::size_t bytes) : registrar_(std::move(with)) {
+        check(dunnage_acquire(registrar_.get(), ptr, bytes, &raw_));
+    }
+    lease(lease &&other) noexcept : registrar_(std::move(other.registrar_)), raw_(other.raw_) {}
+    lease &operator=(lease other) noexcept {
+        std::swap(registrar_, other.registrar_);
+        std::swap(raw_, other.raw_);
+        return *this;
+    }
+    ~lease() {
+        if (registrar_.get()) dunnage_release(&raw_);
+    }
+
+    void *handle() const noexcept { return raw_.handle; }
+    void *base() const noexcept { return raw_.base; }
+    std::size_t bytes() const noexcept { return raw_.bytes; }
+
+private:
+    registrar registrar_;
+    dunnage_lease raw_;
+};
+
+// Copies are the same pool. The last of them, its buffers, bound streams and memory resources destroys it.
+class pool {
+public:
+    explicit pool(int device, const dunnage_pool_options *options = nullptr) {
+        dunnage_pool *raw;
+        check(dunnage_pool_create(device, options, &raw));
+        raw_.reset(raw, dunnage_pool_destroy);
+    }
+
+    // A pool that someone else destroys.
+    static pool borrow(dunnage_pool *raw) {
+        return pool(std::shared_ptr<dunnage_pool>(std::shared_ptr<void>(), raw));
+    }
+
+    // The pool that PyTorch and CuPy allocate from.
+    static pool default_for(int device) {
+        dunnage_pool *raw;
+        check(dunnage_default_pool(device, &raw));
+        return borrow(raw);
+    }
+
+    dunnage_pool *get() const noexcept { return raw_.get(); }
+
+    void attach(const registrar &with) const { check(dunnage_pool_attach(get(), with.get())); }
+    void detach(const registrar &from) const { check(dunnage_pool_detach(get(), from.get())); }
+    void reserve(std::size_t bytes) const { check(dunnage_pool_reserve(get(), bytes)); }
+    void trim(std::size_t keep_bytes = 0) const { check(dunnage_pool_trim(get(), keep_bytes)); }
+
+    dunnage_pool_stats stats() const {
+        auto stats = DUNNAGE_INIT(dunnage_pool_stats);
+        check(dunnage_pool_get_stats(get(), &stats));
+        return stats;
+    }
+
+    dunnage_pool_info info() const {
+        auto info = DUNNAGE_INIT(dunnage_pool_info);
+        check(dunnage_pool_get_info(get(), &info));
+        return info;
+    }
+
+private:
+    explicit pool(std::shared_ptr<dunnage_pool> raw) : raw_(std::move(raw)) {}
+
+    std::shared_ptr<dunnage_pool> raw_;
+};
+
+// A cudaStream_t that outlives this, its copies and its buffers.
+class bound_stream {
+public:
+    bound_stream(const pool &to, void *stream) {
+        dunnage_bound_stream *raw;
+        check(dunnage_stream_bind(to.get(), stream, &raw));
+        // The deleter keeps the pool alive.
+        raw_.reset(raw, [to](dunnage_bound_stream *bound) { dunnage_stream_unbind(bound); });
+    }
+
+    dunnage_bound_stream *get() const noexcept { return raw_.get(); }
+
+private:
+    std::shared_ptr<dunnage_bound_stream> raw_;
+};
+
+// Uninitialised elements on the GPU. One from a bound stream is freed in that stream's order. Destroying any other is
+// blocking, as cudaFree is: use free_on to avoid that.
+template <class T> class buffer {
+    static_assert(std::is_trivially_copyable<T>::value && alignof(T) <= 256, "a buffer holds plain data");
+
+public:
+    buffer() noexcept = default;
+
+    buffer(const pool &from, std::size_t size) : owner_(std::make_shared<pool>(from)), size_(size) {
+        check(dunnage_alloc(from.get(), bytes_of(size), &data_));
+    }
+
+    buffer(const pool &from, std::size_t size, void *stream) : owner_(std::make_shared<pool>(from)), size_(size) {
+        check(dunnage_alloc_async(from.get(), bytes_of(size), stream, &data_));
+    }
+
+    buffer(const bound_stream &on, std::size_t size)
+        : owner_(std::make_shared<bound_stream>(on)), bound_(on.get()), size_(size) {
+        check(dunnage_stream_alloc(bound_, bytes_of(size), &data_));
+    }
+
+    buffer(buffer &&other) noexcept { swap(other); }
+    buffer &operator=(buffer other) noexcept {
+        swap(other);
+        return *this;
+    }
+    ~buffer() {
+        if (data_) bound_ ? dunnage_stream_free(bound_, data_) : dunnage_free(data_);
+    }
+
+    T *data() const noexcept { return static_cast<T *>(data_); }
+    std::size_t size() const noexcept { return size_; }
+    std::size_t bytes() const noexcept { return size_ * sizeof(T); }
+
+    // Frees it after the work queued on `stream` so far, and leaves it empty.
+    void free_on(void *stream) {
+        check(dunnage_free_async(data_, stream));
+        data_ = nullptr;
+        *this = buffer();
+    }
+
+    void swap(buffer &other) noexcept {
+        std::swap(owner_, other.owner_);
+        std::swap(bound_, other.bound_);
+        std::swap(data_, other.data_);
+        std::swap(size_, other.size_);
+    }
+
+private:
+    static std::size_t bytes_of(std::size_t size) {
+        if (size > std::numeric_limits<std::size_t>::max() / sizeof(T)) throw std::bad_array_new_length();
+        return size * sizeof(T);
+    }
+
+    std::shared_ptr<void> owner_;
+    dunnage_bound_stream *bound_ = nullptr;
+    void *data_ = nullptr;
+    std::size_t size_ = 0;
+};
+
+// A pool as a cuda::mr resource, which RMM's containers take. A Stream is anything whose get() is a cudaStream_t.
+class memory_resource {
+public:
+    explicit memory_resource(pool from) noexcept : pool_(std::move(from)) {}
+
+    template <class Stream, class = decltype(std::declval<Stream>().get())>
+    void *allocate(Stream stream, std::size_t bytes, std::size_t alignment = 256) {
+        void *ptr;
+        auto options = aligned(alignment);
+        check(dunnage_alloc_async_with(pool_.get(), bytes, stream.get(), &options, &ptr));
+        return ptr;
+    }
+
+    template <class Stream, class = decltype(std::declval<Stream>().get())>
+    void deallocate(Stream stream, void *ptr, std::size_t, std::size_t = 256) noexcept {
+        dunnage_free_async(ptr, stream.get());
+    }
+
+    void *allocate_sync(std::size_t bytes, std::size_t alignment = 256) {
+        void *ptr;
+        auto options = aligned(alignment);
+        check(dunnage_alloc_with(pool_.get(), bytes, &options, &ptr));
+        return ptr;
+    }
+
+    void deallocate_sync(void *ptr, std::size_t, std::size_t = 256) noexcept { dunnage_free(ptr); }
+
+    // The same four under their names before CCCL 3.1.
+    template <class Stream> void *allocate_async(std::size_t bytes, std::size_t alignment, Stream stream) {
+        return allocate(stream, bytes, alignment);
+    }
+    template <class Stream> void deallocate_async(void *ptr, std::size_t bytes, std::size_t, Stream stream) noexcept {
+        deallocate(stream, ptr, bytes);
+    }
+    void *allocate(std::size_t bytes, std::size_t alignment = 256) { return allocate_sync(bytes, alignment); }
+    void deallocate(void *ptr, std::size_t bytes, std::size_t = 256) noexcept { deallocate_sync(ptr, bytes); }
+
+    bool operator==(const memory_resource &other) const noexcept { return pool_.get() == other.pool_.get(); }
+    bool operator!=(const memory_resource &other) const noexcept { return !(*this == other); }
+
+#ifdef DUNNAGE_HAS_CUDA_MR
+    friend constexpr void get_property(const memory_resource &, ::cuda::mr::device_accessible) noexcept {}
+#endif
+
+private:
+    static dunnage_alloc_options aligned(std::size_t alignment) {
+        auto options = DUNNAGE_INIT(dunnage_alloc_options);
+        options.alignment = alignment;
+        return options;
+    }
+
+    pool pool_;
+};
+
+} // namespace dunnage
+
+#endif
