@@ -10,7 +10,7 @@ use super::options::{AllocOptions, Request};
 use super::parked::Wait;
 use super::placement::Span;
 use super::supply::Taker;
-use crate::sys::{Capture, Context, Event, StreamRef, not_forked};
+use crate::sys::{Capture, Context, CudaError, Event, StreamRef, not_forked};
 use crate::{Error, Result};
 
 /// Once in this many frees, a stream looks whether dismissed chunks can go back to the driver.
@@ -143,12 +143,25 @@ impl Inner {
         if address == 0 {
             return Ok(());
         }
-        let capture = stream.capture(self.context())?;
+        let capture = match stream.capture(self.context()) {
+            Ok(capture) => capture,
+            Err(error) => return self.free_at_exit(address, error),
+        };
         self.tell_watchers(address);
         match (capture, bound) {
             (Capture::None, Some(lane)) => self.free_into(address, lane, stream),
             (Capture::None, None) => self.free_bare(address, stream),
             (capture, _) => self.free_captured(address, On { stream, bound }, capture),
+        }
+    }
+
+    /// Exit handlers and static destructors free after the driver has shut down, when no work is left to order after.
+    /// At any other time the stream's `error` stands.
+    #[cold]
+    fn free_at_exit(&self, address: usize, error: Error) -> Result<()> {
+        match self.context().cuda().context_current() {
+            Err(CudaError { code: CudaError::DEINITIALIZED, .. }) => self.free(address),
+            _ => Err(error),
         }
     }
 
