@@ -145,4 +145,12 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn the_manual_lists_every_variable() {
+        let rows = include_str!("../docs/settings.md")
+            .lines()
+            .filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+        assert_eq!(rows.collect::<Vec<_>>(), Settings::VARIABLES);
+    }
 }

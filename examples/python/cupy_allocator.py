@@ -5,7 +5,10 @@ import libdunnage
 import numpy
 
 functions = cupy.cuda.CFunctionAllocator(
-    0, libdunnage.address_of("cupy_alloc"), libdunnage.address_of("cupy_free"), libdunnage.library
+    0,
+    libdunnage.address_of("cupy_alloc"),
+    libdunnage.address_of("cupy_free"),
+    libdunnage.library,
 )
 
 
@@ -25,7 +28,9 @@ def main() -> None:
     assert numpy.array_equal(result.get(), host**2 + 1)
     region = libdunnage.region_at(result.data.ptr)
     assert region["pool"] is not None
-    print(f"CuPy computed {result.size} numbers in dunnage's {region['info']['kind']} memory")
+    print(
+        f"CuPy computed {result.size} numbers in dunnage's {region['info']['kind']} memory"
+    )
 
 
 if __name__ == "__main__":

@@ -21,14 +21,19 @@ def raises(error: type[Exception], action: Callable[[], object]) -> bool:
 def torch_allocator() -> tuple[Any, Any]:
     import torch
 
-    return torch, torch.cuda.CUDAPluggableAllocator(libdunnage.SONAME, "dunnage_torch_alloc", "dunnage_torch_free")
+    return torch, torch.cuda.CUDAPluggableAllocator(
+        libdunnage.SONAME, "dunnage_torch_alloc", "dunnage_torch_free"
+    )
 
 
 def mempool() -> None:
     torch, allocator = torch_allocator()
     pool = torch.cuda.MemPool(allocator.allocator())
     with torch.cuda.use_mem_pool(pool):
-        assert raises(torch.OutOfMemoryError, lambda: torch.empty(TOO_MUCH, dtype=torch.uint8, device="cuda"))
+        assert raises(
+            torch.OutOfMemoryError,
+            lambda: torch.empty(TOO_MUCH, dtype=torch.uint8, device="cuda"),
+        )
         assert torch.ones(1 << 20, device="cuda").sum().item() == 1 << 20
     del pool
     gc.collect()
