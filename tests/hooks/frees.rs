@@ -200,7 +200,8 @@ fn a_free_that_fails_leaves_its_memory_registered() {
     let ((runtime, recorder, registrar), sim) = (recording(&rig), rig.sim.as_ref().unwrap());
     let (stream, _current) = (Stream::new(&rig.context).unwrap(), rig.context.enter().unwrap());
     let address = registered(&rig, &registrar, MIB);
-    let calls: [(&str, &dyn Fn(&dyn Cuda) -> _); 3] = [
+    type Call<'a> = &'a dyn Fn(&dyn Cuda) -> Result<(), CudaError>;
+    let calls: [(&str, Call<'_>); 3] = [
         // SAFETY: the call is made to fail.
         ("cuMemFree", &|cuda| unsafe { cuda.free(address) }),
         // SAFETY: as above.

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# The preloaded library and `dunnage run`, on the stand-ins.
+. ffi/checks/support/common.sh
+. ffi/checks/hooks/interface.sh
+unset LD_PRELOAD
+from=ffi/checks/hooks out=$DUNNAGE_SCRATCH hooks=$DUNNAGE_PREFIX/lib/libdunnage_hooks.so
+run=("$DUNNAGE_PREFIX/bin/dunnage" run --)
+
+check_interface "$hooks" env
+
+status=0
+"${run[@]}" sh -c 'exit 7' || status=$?
+((status == 7)) || fail "dunnage run gave status $status"
+[[ $(LD_PRELOAD=libm.so.6 "${run[@]}" "${run[@]}" printenv LD_PRELOAD) == "libm.so.6:$(realpath "$hooks")" ]] ||
+    fail "dunnage run must add its library once, and keep others"
+[[ $("${run[@]}" no-such-program 2>&1) == *'cannot run no-such-program'* ]] || fail "a missing program is not named"
+on_sim "${run[@]}" "$DUNNAGE_PREFIX/bin/dunnage" doctor --require hooks >/dev/null || fail "doctor finds no hooks"
+on_sim "$DUNNAGE_PREFIX/bin/dunnage" doctor | grep -q 'hooks  *no .*dunnage run' || fail "doctor gives no remedy"
+
+build_c plugin.so -shared -fPIC $from/plugin.c
+build_c frees $from/frees.c
+on_sim "$out/frees" none "$out/plugin.so"
+on_sim "${run[@]}" "$out/frees" preload "$out/plugin.so"
+# The driver first, and a static copy of dunnage.
+build_c static $from/frees.c -L"$SIM" -lcuda "$DUNNAGE_PREFIX/lib/libdunnage.a" -lm
+on_sim "${run[@]}" "$out/static" preload "$out/plugin.so"
+# Linking to the hooks works only if they come before the driver, and the self-test tells the two apart.
+build_c before $from/frees.c "$hooks"
+on_sim "$out/before" preload "$out/plugin.so"
+build_c after $from/frees.c -L"$SIM" -Wl,--no-as-needed -lcuda "$hooks"
+on_sim "$out/after" partly "$out/plugin.so"
+
+build_c late $from/late.c
+cp "$DUNNAGE_PREFIX/lib/libdunnage.so" "$out/copy.so"
+on_sim "${run[@]}" "$out/late" "$out/plugin.so" "$out/copy.so" "$DUNNAGE_PREFIX/lib/libdunnage.so"
+
+build_c exchange $from/exchange.c
+on_sim "$out/exchange" none
+on_sim "${run[@]}" "$out/exchange" preload
+
+build_c libcupti.so.13 -shared -fPIC -DFAKE_CUPTI $from/profiler.c
+build_c profiler $from/profiler.c
+on_sim "$out/profiler" "$out/libcupti.so.13"
+
+needs mpirun
+OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo \
+    on_sim mpirun -np 2 "${run[@]}" "$out/frees" preload "$out/plugin.so"
