@@ -47,6 +47,8 @@ mod hooks;
 
 mod pool;
 
+mod transfer;
+
 mod snapshot;
 
 mod doctor;
@@ -69,3 +71,7 @@ pub use settings::Settings;
 pub use snapshot::{PoolSnapshot, RegionSnapshot, RegistrarSnapshot, Snapshot};
 pub use sys::frees::HookSource;
 pub use sys::{AsStream, StreamRef};
+pub use transfer::{
+    Bounce, BounceOptions, BouncePool, BounceStats, Copier, CopierOptions, CopyOptions, CopyStats, Fence,
+    GdrcopyPolicy, Receiving, Route, Sending, Source, Staged, Target,
+};

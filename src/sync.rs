@@ -44,10 +44,12 @@ pub(crate) struct Thread {
     pub(crate) locks: u32,
     /// Calls to a registrar under way.
     pub(crate) calls: u32,
+    /// The only registrar that may be called, if there is such a limit.
+    pub(crate) only_calls: Option<u64>,
 }
 
 thread_local! {
-    static THREAD: Cell<Thread> = const { Cell::new(Thread { id: 0, locks: 0, calls: 0 }) };
+    static THREAD: Cell<Thread> = const { Cell::new(Thread { id: 0, locks: 0, calls: 0, only_calls: None }) };
 }
 
 impl Thread {
@@ -66,6 +68,20 @@ impl Thread {
             cell.set(thread);
             thread
         })
+    }
+
+    /// Until the guard is dropped, this thread neither sweeps, waits for an event, nor evicts a dead region that
+    /// any other registrar has registered: NCCL frees device memory while deregistering, which may wait for a kernel.
+    pub(crate) fn call_only(registrar: u64) -> impl Drop {
+        struct Restore(Option<u64>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                Thread::update(|thread| thread.only_calls = self.0);
+            }
+        }
+        let mut previous = None;
+        Self::update(|thread| previous = thread.only_calls.replace(registrar));
+        Restore(previous)
     }
 
     /// Whether no other thread can be waiting for this one, so that it may wait for them.

@@ -141,7 +141,10 @@ impl Cache {
             match self.register(client, &region, &wanted) {
                 Ok(Some(lease)) => return Ok(lease),
                 Ok(None) => {}
-                Err(error) if error.is_want_of_room() && self.undo_deferred_of(client) => {}
+                Err(error)
+                    if error.is_want_of_room()
+                        && Thread::current().only_calls.is_none()
+                        && self.undo_deferred_of(client) => {}
                 Err(error) => {
                     let mut teardown = Teardown::new(self, Cause::Dropped);
                     teardown.prune(&mut self.state.lock(), &region);

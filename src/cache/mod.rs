@@ -27,6 +27,7 @@ pub(crate) use backend::{Backend, Budget, Client, Discipline, Handles};
 pub(crate) use dying::Evicted;
 pub(crate) use gate::Gate;
 pub use lease::Lease;
+pub(crate) use record::Sighting;
 pub(crate) use regions::byte_range;
 pub use report::{RegistrarStats, RegistrationInfo};
 pub(crate) use state::Region;

@@ -10,6 +10,7 @@ use super::state::{Region, Tracked, overlap};
 use super::teardown::{Cause, Teardown};
 use crate::device::{MemoryKind, PointerInfo};
 use crate::memory::Memory;
+use crate::sync::Thread;
 use crate::sys::not_forked;
 use crate::{Error, Result};
 
@@ -28,6 +29,15 @@ pub(crate) fn byte_range(address: usize, bytes: usize) -> Result<Range<usize>> {
         Some(end) if bytes > 0 => Ok(address..end),
         _ => Err(refuse(address, bytes)),
     }
+}
+
+/// For a thread that may [call only](Thread::call_only) one registrar.
+fn not_now(range: &Range<usize>) -> Error {
+    Error::Busy(format!(
+        "freed memory at {:#x} still has registrations, which this call may not wait to undo. Sweep first, at a \
+         point where no kernel waits for the host.",
+        range.start
+    ))
 }
 
 impl Cache {
@@ -96,7 +106,7 @@ impl Cache {
         if self.is_unchanged(region.seen.check, address)? {
             return Ok(Some(region));
         }
-        self.remove(&[region], Cause::Died);
+        self.remove_dead(&[region]);
         Ok(None)
     }
 
@@ -135,7 +145,16 @@ impl Cache {
             });
         }
         // NCCL would hand the record of an earlier allocation here to the new one.
-        self.undo_finished();
+        match Thread::current().only_calls {
+            None => self.undo_finished(),
+            Some(only) => {
+                let state = self.state.lock();
+                let mut deferred = state.deferred.iter().map(|(_, registration)| registration);
+                if deferred.any(|other| other.client.id != only && overlap(&other.range, &range)) {
+                    return Err(not_now(&range));
+                }
+            }
+        }
         loop {
             let overlapping = {
                 let mut state = self.state.lock();
@@ -154,13 +173,18 @@ impl Cache {
                     return Ok(false);
                 }
             }
-            self.remove(&overlapping, Cause::Died);
+            if self.remove_dead(&overlapping) < overlapping.len() {
+                return Err(not_now(&range));
+            }
         }
     }
 
     /// Evicts the regions whose memory is gone, and counts them.
     pub(crate) fn sweep(self: &Arc<Self>) -> Result<usize> {
         not_forked()?;
+        if Thread::current().only_calls.is_some() {
+            return Ok(0);
+        }
         self.undo_finished();
         let doubts = std::mem::take(&mut self.state.lock().doubts);
         let dead = self.sweep_in(&(0..usize::MAX)).inspect_err(|_| self.state.lock().doubts += doubts)?;
@@ -231,6 +255,23 @@ impl Cache {
         teardown.finish();
         drop(self.settle(|call| overlap(&call.range, &range)));
         Ok(())
+    }
+
+    /// Evicts regions that were found dead, as far as this thread [may](Thread::call_only), and counts them.
+    fn remove_dead(self: &Arc<Self>, regions: &[Arc<Region>]) -> usize {
+        let only = Thread::current().only_calls;
+        let mut teardown = Teardown::new(self, Cause::Died);
+        let mut regions = regions.to_vec();
+        {
+            let mut state = self.state.lock();
+            regions.retain(|region| {
+                let mut entries = state.record_of(region).into_iter().flat_map(|record| record.entries());
+                only.is_none_or(|only| entries.all(|entry| entry.registrar() == only))
+            });
+            teardown.take_regions(&mut state, &regions);
+        }
+        teardown.finish();
+        regions.len()
     }
 
     fn remove(self: &Arc<Self>, regions: &[Arc<Region>], cause: Cause) {

@@ -7,6 +7,7 @@ mod chunks;
 mod cudarc;
 mod export;
 mod exposed;
+mod extent;
 mod import;
 mod lane;
 mod life;

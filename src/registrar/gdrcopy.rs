@@ -205,9 +205,15 @@ impl Gdrcopy {
     /// # Safety
     /// The memory is not freed while the mapping is used: without persistent mappings that raises SIGBUS.
     pub unsafe fn map(&self, address: usize, bytes: usize) -> Result<CpuMapping<'_>> {
-        let lease = self.registrar.acquire(address, bytes)?;
+        // SAFETY: the lease is ours and covers the range, and the caller vouches for the memory.
+        Ok(unsafe { self.mapping_of(self.registrar.acquire(address, bytes)?, address, bytes) })
+    }
+
+    /// # Safety
+    /// As for [`map`](Self::map), and `lease` is this registrar's and covers the range.
+    pub(crate) unsafe fn mapping_of(&self, lease: Lease, address: usize, bytes: usize) -> CpuMapping<'_> {
         let cpu = lease.mapping() + (address - lease.base());
-        Ok(CpuMapping { api: &*self.api, lease, cpu, address, bytes, _memory: PhantomData })
+        CpuMapping { api: &*self.api, lease, cpu, address, bytes, _memory: PhantomData }
     }
 }
 

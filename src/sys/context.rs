@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::cuda::{Cuda, CudaError, RawContext};
+use super::cuda::{Cuda, CudaError, RawContext, abi};
 use super::{forked, not_forked};
 use crate::{Error, Result};
 
@@ -26,6 +26,19 @@ struct Held {
 }
 
 type Keeper = Box<dyn Any + Send + Sync>;
+
+/// A context that we made.
+struct Created {
+    cuda: Arc<dyn Cuda>,
+    raw: RawContext,
+}
+
+impl Drop for Created {
+    fn drop(&mut self) {
+        // SAFETY: we own the context, and all that was made in it held it.
+        let _ = unsafe { self.cuda.context_destroy(self.raw) };
+    }
+}
 
 impl Context {
     /// Retains the primary context of a device, the one that the CUDA runtime uses.
@@ -66,6 +79,22 @@ impl Context {
 
     fn hold(cuda: &Arc<dyn Cuda>, raw: RawContext, id: u64, ordinal: i32, keeper: Option<Keeper>) -> Self {
         Self(Arc::new(Held { cuda: cuda.clone(), raw, id, ordinal, ended: AtomicBool::new(false), keeper }))
+    }
+
+    /// Makes a context that will only copy, with no room for kernels' stacks, heap or output.
+    pub(crate) fn for_copies(cuda: &Arc<dyn Cuda>, ordinal: usize) -> Result<Self> {
+        not_forked()?;
+        let created = Created { raw: cuda.context_create(ordinal as i32, 0)?, cuda: cuda.clone() };
+        cuda.context_pop()?;
+        // SAFETY: the keeper is what destroys the context.
+        let context = unsafe { Self::borrowed(cuda, created.raw, created) }?;
+        {
+            let _current = context.enter()?;
+            for limit in [abi::LIMIT_STACK, abi::LIMIT_PRINTF_FIFO, abi::LIMIT_MALLOC_HEAP] {
+                cuda.context_set_limit(limit, 0)?;
+            }
+        }
+        Ok(context)
     }
 
     /// The context that `stream` belongs to. A default stream is that of `ours`.

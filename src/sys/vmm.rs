@@ -151,3 +151,35 @@ impl Drop for Allocation {
         }
     }
 }
+
+/// Zeroed memory from `cuMemHostAlloc`. Dropping it waits for the GPU.
+pub(crate) struct Pinned {
+    context: Context,
+    base: usize,
+}
+
+impl Pinned {
+    pub(crate) fn new(context: &Context, bytes: usize) -> Result<Self> {
+        let _current = context.enter()?;
+        let _relaxed = RelaxedCapture::new(&**context.cuda())?;
+        let base = context.cuda().alloc_host(bytes)?;
+        // SAFETY: these bytes of host memory were allocated just above.
+        unsafe { (base as *mut u8).write_bytes(0, bytes) };
+        Ok(Self { base, context: context.clone() })
+    }
+
+    pub(crate) fn base(&self) -> usize {
+        self.base
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // A reset has freed it already.
+        if let Ok(_current) = self.context.enter() {
+            let _relaxed = RelaxedCapture::new(&**self.context.cuda());
+            // SAFETY: we own the allocation, and its context is live.
+            report(unsafe { self.context.cuda().free_host(self.base) });
+        }
+    }
+}

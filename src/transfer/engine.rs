@@ -1,0 +1,182 @@
+//! The copy engine's route, waited for or not.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use super::copier::Inner;
+use super::locate::Piece;
+use super::{Copier, CopyOptions, Route, Source, Target};
+use crate::sync::Mutex;
+use crate::sys::cuda::{CudaResult, RawStream, abi};
+use crate::sys::{AsStream, Cuda, RelaxedCapture, StreamRef};
+use crate::{Error, Result};
+
+/// Waits for a stream of the current context that has one of our copies on it. Even after a failure, that copy
+/// is no longer running: it may not outlive the borrows of its ends.
+///
+/// # Safety
+/// The stream is live.
+#[inline]
+pub(super) unsafe fn drain(cuda: &dyn Cuda, stream: RawStream) -> CudaResult {
+    // SAFETY: the caller vouches for the stream.
+    let wait = || unsafe { cuda.stream_synchronize(stream) };
+    // A failure that repeats is a fault of the context, in which nothing runs any more.
+    wait().inspect_err(|_| _ = wait())
+}
+
+pub(super) fn capturing() -> Error {
+    Error::invalid(
+        "this stream is being captured, so its work does not run and cannot be waited for. Use another stream, or \
+         capture cudaMemcpyAsync.",
+    )
+}
+
+/// Fails, leaving the capture valid, if work queued on `stream` would not run. The driver sees to the legacy one.
+#[inline]
+fn not_capturing(cuda: &dyn Cuda, stream: StreamRef<'_>) -> Result<()> {
+    // SAFETY: the stream is live while it is borrowed.
+    if stream != StreamRef::LEGACY && unsafe { cuda.capture_status(stream.raw()) }? != abi::CAPTURE_NONE {
+        return Err(capturing());
+    }
+    Ok(())
+}
+
+impl Inner {
+    /// Runs `body` in the thread's own context if that is on `device`, and otherwise in the device's primary one.
+    #[inline]
+    fn on_device<T>(&self, device: u32, body: impl FnOnce(&dyn Cuda) -> Result<T>) -> Result<T> {
+        let cuda = &**self.runtime.cuda();
+        let _relaxed = RelaxedCapture::new(cuda)?;
+        if cuda.context_device() == Ok(device as i32) {
+            return body(cuda);
+        }
+        let gpu = self.runtime.0.cache.devices.primary(device as usize)?;
+        let _current = gpu.context.enter()?;
+        body(cuda)
+    }
+
+    /// Runs `body` where the default streams that order this piece are, if CUDA knows either end.
+    #[inline]
+    fn beside(
+        &self,
+        piece: &Piece,
+        stream: StreamRef<'_>,
+        body: impl FnOnce(&dyn Cuda) -> Result<()>,
+    ) -> Result<()> {
+        let anywhere = || {
+            let home = piece.to.region.device.or(piece.from.region.device)?;
+            Some(self.runtime.cuda().context_device().map_or(home, |current| current as u32))
+        };
+        let Some(device) = piece.to.gpu().or(piece.from.gpu()).or_else(anywhere) else { return Ok(()) };
+        self.on_device(device, |cuda| not_capturing(cuda, stream).and_then(|()| body(cuda)))
+    }
+
+    /// Waits for the stream that a piece follows. A default stream is taken on the device at each end.
+    pub(super) fn wait_for(&self, piece: &Piece, stream: StreamRef<'_>) -> Result<()> {
+        // SAFETY: the stream is live while it is borrowed.
+        self.beside(piece, stream, |cuda| Ok(unsafe { cuda.stream_synchronize(stream.raw()) }?))
+    }
+
+    /// The source's device, if the piece goes from one device to another. They must be peers, or the driver
+    /// would copy through the host.
+    #[inline]
+    fn other_device(&self, piece: &Piece) -> Result<Option<u32>> {
+        let Some((to, from)) = piece.to.gpu().zip(piece.from.gpu()).filter(|(to, from)| to != from) else {
+            return Ok(None);
+        };
+        if !self.runtime.cuda().can_access_peer(to as i32, from as i32)? {
+            return Err(Error::Unsupported {
+                what: "a copy between two devices was asked for",
+                cause: format!(
+                    "device {to} cannot reach the memory of device {from}, so it would go through the host"
+                ),
+                remedy: "Check `nvidia-smi topo -p2p r`, or make two copies through a pinned buffer.",
+            });
+        }
+        Ok(Some(from))
+    }
+
+    #[inline]
+    pub(super) fn copy_by_engine(&self, piece: &Piece, stream: StreamRef<'_>) -> Result<()> {
+        if let Some(source) = self.other_device(piece)?.filter(|_| stream.raw().is_default()) {
+            self.on_device(source, |cuda| {
+                not_capturing(cuda, stream)?;
+                // SAFETY: a default stream is always live.
+                Ok(unsafe { cuda.stream_synchronize(stream.raw()) }?)
+            })?;
+        }
+        self.beside(piece, stream, |cuda| {
+            // SAFETY: the stream is borrowed, and the copy ends before the borrows of its ends do.
+            unsafe {
+                cuda.copy_async(piece.to.address, piece.from.address, piece.bytes, stream.raw())?;
+                Ok(drain(cuda, stream.raw())?)
+            }
+        })
+    }
+
+    /// Queues a checked copy, and then runs `then` in the same context. If anything fails, what was queued is
+    /// waited for.
+    ///
+    /// # Safety
+    /// Both ends stay alive until the stream has finished the copy.
+    pub(super) unsafe fn enqueue(
+        &self,
+        whole: Piece,
+        stream: StreamRef<'_>,
+        then: impl FnOnce(&dyn Cuda) -> Result<()>,
+    ) -> Result<()> {
+        self.beside(&whole, stream, |cuda| {
+            let queued = self.split(whole, |piece| {
+                self.other_device(piece)?;
+                // SAFETY: the stream is borrowed, and the caller vouches for the ends.
+                unsafe { cuda.copy_async(piece.to.address, piece.from.address, piece.bytes, stream.raw()) }?;
+                Ok(self.counters.count(Route::CopyEngine, piece.bytes))
+            });
+            // SAFETY: the stream is borrowed.
+            queued.and_then(|_| then(cuda)).inspect_err(|_| _ = unsafe { drain(cuda, stream.raw()) })
+        })
+    }
+}
+
+impl Copier {
+    /// Queues a copy on `stream`, and calls `done` exactly once: when the copy has finished, or with the error
+    /// that stopped it, however early. From then on neither end is in use.
+    ///
+    /// `done` runs on the driver's callback thread, or on this one before the call returns if nothing was left
+    /// queued: after an early error, for zero bytes, or between two host ends. Later work on the stream waits for
+    /// it. The driver blocks this call on plain host memory, as it does `cudaMemcpyAsync`.
+    ///
+    /// # Safety
+    /// Both ends stay valid, as if still borrowed, until `done` is called. `done` makes no CUDA call, whether itself,
+    /// through dunnage or by dropping what it captured.
+    pub unsafe fn copy_async<'a>(
+        &self,
+        to: impl Into<Target<'a>>,
+        from: impl Into<Source<'a>>,
+        stream: impl AsStream,
+        done: impl FnOnce(Result<Route>) + Send + 'static,
+    ) {
+        let (copier, stream) = (&self.0, stream.as_stream());
+        let done = Arc::new(Mutex::new(Some(done)));
+        let finish = move |result| {
+            let done = done.lock().take();
+            if catch_unwind(AssertUnwindSafe(|| done.map(|done| done(result)))).is_err() {
+                tracing::warn!("a copy's completion callback panicked");
+            }
+        };
+        let whole = match copier.plan(to.into().0, from.into().0) {
+            Ok(Some(whole)) if !whole.on_host() => whole,
+            plan => return finish(plan.and_then(|plan| copier.run(plan, CopyOptions::after(&stream)))),
+        };
+        let later = finish.clone();
+        let callback = Box::new(move |status: CudaResult| {
+            later(status.map(|()| Route::CopyEngine).map_err(Error::from))
+        });
+        // SAFETY: the stream is borrowed, and the caller keeps both ends until the callback that follows the copy.
+        let queued =
+            unsafe { copier.enqueue(whole, stream, |cuda| Ok(cuda.add_callback(stream.raw(), callback)?)) };
+        if let Err(error) = queued {
+            finish(Err(error));
+        }
+    }
+}
