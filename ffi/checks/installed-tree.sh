@@ -12,7 +12,8 @@ if grep -rIlF "$DUNNAGE_PREFIX" "$moved" || find "$moved" -lname '/*' | grep .; 
 fi
 export PKG_CONFIG_PATH=$moved/lib/pkgconfig LD_LIBRARY_PATH=$moved/lib:$moved/lib/dunnage/sim
 
-declared=$(cc -E -P "$moved/include/dunnage.h" | grep -v typedef | grep -oP '\bdunnage_\w+(?=\()' | sort -u)
+declared=$({ cc -E -P "$moved/include/dunnage.h" && grep ^ssize_t "$moved/include/dunnage_libfabric.h"; } |
+    grep -v typedef | grep -oP '\bdunnage_\w+(?=\()' | sort -u)
 diff <(echo "$declared") <(nm -D --defined-only "$moved/lib/libdunnage.so" | awk '{ print $3 }' | sort)
 diff <(echo "$declared") <(nm -g --defined-only "$moved/lib/libdunnage.a" | awk 'NF == 3 { print $3 }' | sort)
 dynamic=$(readelf -d "$moved/lib/libdunnage.so")

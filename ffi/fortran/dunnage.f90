@@ -74,6 +74,11 @@ module dunnage
   integer(c_int32_t), parameter :: DUNNAGE_HANDLE_TYPE_FD = 1
   integer(c_int32_t), parameter :: DUNNAGE_HANDLE_TYPE_FABRIC = 2
   integer(c_int32_t), parameter :: DUNNAGE_HANDLE_TYPE_LEGACY_IPC = 4
+  integer(c_int32_t), parameter :: DUNNAGE_ROUTE_NONE = 0
+  integer(c_int32_t), parameter :: DUNNAGE_ROUTE_MEMCPY = 1
+  integer(c_int32_t), parameter :: DUNNAGE_ROUTE_GDRCOPY = 2
+  integer(c_int32_t), parameter :: DUNNAGE_ROUTE_COPY_ENGINE = 3
+  integer(c_int32_t), parameter :: DUNNAGE_ROUTE_SECOND_CONTEXT = 4
   integer(c_int32_t), parameter :: DUNNAGE_FORMAT_TEXT = 0
   integer(c_int32_t), parameter :: DUNNAGE_FORMAT_JSON = 1
 
@@ -190,6 +195,62 @@ module dunnage
   type, bind(c) :: dunnage_range
     type(c_ptr) :: base = c_null_ptr
     integer(c_size_t) :: bytes = 0
+  end type
+
+  type, bind(c) :: dunnage_copier_options
+    integer(c_size_t) :: struct_size = 40
+    type(c_ptr) :: registrar = c_null_ptr
+    integer(c_size_t) :: write_threshold = 0
+    integer(c_size_t) :: read_threshold = 0
+    integer(c_int32_t) :: gdrcopy = 0
+    integer(c_int32_t) :: require_gdrcopy = 0
+  end type
+
+  type, bind(c) :: dunnage_copy_options
+    integer(c_size_t) :: struct_size = 24
+    type(c_ptr) :: stream = c_null_ptr
+    integer(c_int32_t) :: progress_safe = 0
+    integer(c_int32_t) :: route = 0
+  end type
+
+  type, bind(c) :: dunnage_part
+    type(c_ptr) :: ptr = c_null_ptr
+    integer(c_size_t) :: bytes = 0
+  end type
+
+  type, bind(c) :: dunnage_copy_stats
+    integer(c_size_t) :: struct_size = 656
+    integer(c_int64_t) :: copies(8) = 0
+    integer(c_int64_t) :: bytes(8) = 0
+    integer(c_int64_t) :: gdrcopy_fallbacks = 0
+    character(kind=c_char) :: gdrcopy_fallback(512) = c_null_char
+  end type
+
+  type, bind(c) :: dunnage_bounce_options
+    integer(c_size_t) :: struct_size = 56
+    integer(c_size_t) :: buffer_bytes = 0
+    integer(c_size_t) :: buffers = 0
+    integer(c_size_t) :: depth = 0
+    integer(c_size_t) :: timeout_ms = 0
+    type(c_ptr) :: pool = c_null_ptr
+    type(c_ptr) :: registrar = c_null_ptr
+  end type
+
+  type, bind(c) :: dunnage_bounce_stats
+    integer(c_size_t) :: struct_size = 48
+    integer(c_size_t) :: buffer_bytes = 0
+    integer(c_size_t) :: buffers = 0
+    integer(c_size_t) :: in_use = 0
+    integer(c_size_t) :: peak_in_use = 0
+    integer(c_int64_t) :: shortages = 0
+  end type
+
+  type, bind(c) :: dunnage_bounce
+    type(c_ptr) :: ptr = c_null_ptr
+    integer(c_size_t) :: bytes = 0
+    integer(c_size_t) :: offset = 0
+    type(c_ptr) :: handle = c_null_ptr
+    type(c_ptr) :: token = c_null_ptr
   end type
 
   type, bind(c) :: dunnage_pool_stats
@@ -669,6 +730,220 @@ module dunnage
       integer(c_int), intent(inout) :: fd
       type(dunnage_range), intent(inout) :: range
       integer(c_int32_t) :: dunnage_dma_buf
+    end function
+
+    function dunnage_copy_configure(options) bind(c)
+      import
+      type(dunnage_copier_options), intent(in), optional :: options
+      integer(c_int32_t) :: dunnage_copy_configure
+    end function
+
+    function dunnage_copy(dst, src, bytes) bind(c)
+      import
+      type(c_ptr), value :: dst
+      type(c_ptr), value :: src
+      integer(c_size_t), value :: bytes
+      integer(c_int32_t) :: dunnage_copy
+    end function
+
+    function dunnage_copy_with(dst, src, bytes, options, route) bind(c)
+      import
+      type(c_ptr), value :: dst
+      type(c_ptr), value :: src
+      integer(c_size_t), value :: bytes
+      type(dunnage_copy_options), intent(in), optional :: options
+      integer(c_int32_t), intent(inout) :: route
+      integer(c_int32_t) :: dunnage_copy_with
+    end function
+
+    function dunnage_copy_async(dst, src, bytes, stream, done, user) bind(c)
+      import
+      type(c_ptr), value :: dst
+      type(c_ptr), value :: src
+      integer(c_size_t), value :: bytes
+      type(c_ptr), value :: stream
+      type(c_funptr), value :: done
+      type(c_ptr), value :: user
+      integer(c_int32_t) :: dunnage_copy_async
+    end function
+
+    function dunnage_gather(dst, bytes, parts, count, offset, options, copied) bind(c)
+      import
+      type(c_ptr), value :: dst
+      integer(c_size_t), value :: bytes
+      type(dunnage_part), intent(in) :: parts(*)
+      integer(c_size_t), value :: count
+      integer(c_size_t), value :: offset
+      type(dunnage_copy_options), intent(in), optional :: options
+      integer(c_size_t), intent(inout) :: copied
+      integer(c_int32_t) :: dunnage_gather
+    end function
+
+    function dunnage_scatter(parts, count, offset, src, bytes, options, copied) bind(c)
+      import
+      type(dunnage_part), intent(in) :: parts(*)
+      integer(c_size_t), value :: count
+      integer(c_size_t), value :: offset
+      type(c_ptr), value :: src
+      integer(c_size_t), value :: bytes
+      type(dunnage_copy_options), intent(in), optional :: options
+      integer(c_size_t), intent(inout) :: copied
+      integer(c_int32_t) :: dunnage_scatter
+    end function
+
+    function dunnage_second_context_open(device) bind(c)
+      import
+      integer(c_int), value :: device
+      integer(c_int32_t) :: dunnage_second_context_open
+    end function
+
+    function dunnage_second_context_close(device) bind(c)
+      import
+      integer(c_int), value :: device
+      integer(c_int32_t) :: dunnage_second_context_close
+    end function
+
+    function dunnage_copy_get_stats(out) bind(c)
+      import
+      type(dunnage_copy_stats), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_copy_get_stats
+    end function
+
+    function dunnage_fence_release(device, stream) bind(c)
+      import
+      integer(c_int), value :: device
+      type(c_ptr), value :: stream
+      integer(c_int32_t) :: dunnage_fence_release
+    end function
+
+    function dunnage_fence_acquire(device) bind(c)
+      import
+      integer(c_int), value :: device
+      integer(c_int32_t) :: dunnage_fence_acquire
+    end function
+
+    function dunnage_fence_create(device, stream, out) bind(c)
+      import
+      integer(c_int), value :: device
+      type(c_ptr), value :: stream
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_fence_create
+    end function
+
+    function dunnage_fence_has_passed(fence, out) bind(c)
+      import
+      type(c_ptr), value :: fence
+      integer(c_int), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_fence_has_passed
+    end function
+
+    function dunnage_fence_wait(fence) bind(c)
+      import
+      type(c_ptr), value :: fence
+      integer(c_int32_t) :: dunnage_fence_wait
+    end function
+
+    function dunnage_fence_destroy(fence) bind(c)
+      import
+      type(c_ptr), value :: fence
+      integer(c_int32_t) :: dunnage_fence_destroy
+    end function
+
+    function dunnage_bounce_pool_create(device, options, out) bind(c)
+      import
+      integer(c_int), value :: device
+      type(dunnage_bounce_options), intent(in), optional :: options
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_bounce_pool_create
+    end function
+
+    function dunnage_bounce_pool_destroy(bounces) bind(c)
+      import
+      type(c_ptr), value :: bounces
+      integer(c_int32_t) :: dunnage_bounce_pool_destroy
+    end function
+
+    function dunnage_bounce_pool_get_stats(bounces, out) bind(c)
+      import
+      type(c_ptr), value :: bounces
+      type(dunnage_bounce_stats), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_bounce_pool_get_stats
+    end function
+
+    function dunnage_bounce_take(bounces, wait, out) bind(c)
+      import
+      type(c_ptr), value :: bounces
+      integer(c_int), value :: wait
+      type(dunnage_bounce), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_bounce_take
+    end function
+
+    function dunnage_bounce_release(bounce) bind(c)
+      import
+      type(dunnage_bounce), intent(inout) :: bounce
+      integer(c_int32_t) :: dunnage_bounce_release
+    end function
+
+    function dunnage_bounce_pack(bounces, src, bytes, options, out) bind(c)
+      import
+      type(c_ptr), value :: bounces
+      type(c_ptr), value :: src
+      integer(c_size_t), value :: bytes
+      type(dunnage_copy_options), intent(in), optional :: options
+      type(dunnage_bounce), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_bounce_pack
+    end function
+
+    function dunnage_bounce_unpack(bounce, skip, dst, bytes, options, route) bind(c)
+      import
+      type(dunnage_bounce), intent(in) :: bounce
+      integer(c_size_t), value :: skip
+      type(c_ptr), value :: dst
+      integer(c_size_t), value :: bytes
+      type(dunnage_copy_options), intent(in), optional :: options
+      integer(c_int32_t), intent(inout) :: route
+      integer(c_int32_t) :: dunnage_bounce_unpack
+    end function
+
+    function dunnage_pipeline_send(bounces, src, bytes, options, out) bind(c)
+      import
+      type(c_ptr), value :: bounces
+      type(c_ptr), value :: src
+      integer(c_size_t), value :: bytes
+      type(dunnage_copy_options), intent(in), optional :: options
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_pipeline_send
+    end function
+
+    function dunnage_pipeline_receive(bounces, dst, bytes, options, out) bind(c)
+      import
+      type(c_ptr), value :: bounces
+      type(c_ptr), value :: dst
+      integer(c_size_t), value :: bytes
+      type(dunnage_copy_options), intent(in), optional :: options
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_pipeline_receive
+    end function
+
+    function dunnage_pipeline_next(pipeline, wait, out) bind(c)
+      import
+      type(c_ptr), value :: pipeline
+      integer(c_int), value :: wait
+      type(dunnage_bounce), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_pipeline_next
+    end function
+
+    function dunnage_pipeline_commit(pipeline, fragment) bind(c)
+      import
+      type(c_ptr), value :: pipeline
+      type(dunnage_bounce), intent(inout) :: fragment
+      integer(c_int32_t) :: dunnage_pipeline_commit
+    end function
+
+    function dunnage_pipeline_finish(pipeline) bind(c)
+      import
+      type(c_ptr), value :: pipeline
+      integer(c_int32_t) :: dunnage_pipeline_finish
     end function
 
     function dunnage_pool_get_stats(pool, out) bind(c)

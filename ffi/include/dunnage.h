@@ -164,17 +164,44 @@ enum {
 // A bit: it can be shared by cudaIpcGetMemHandle.
 #define DUNNAGE_HANDLE_TYPE_LEGACY_IPC 4
 
+// There was nothing to move: zero bytes, or a range onto itself.
+#define DUNNAGE_ROUTE_NONE 0
+
+// The CPU, between two host ends.
+#define DUNNAGE_ROUTE_MEMCPY 1
+
+// The CPU, through GDRCopy's mapping of device memory.
+#define DUNNAGE_ROUTE_GDRCOPY 2
+
+// The driver, in the program's context.
+#define DUNNAGE_ROUTE_COPY_ENGINE 3
+
+// The driver, in a context that runs none of the program's kernels.
+#define DUNNAGE_ROUTE_SECOND_CONTEXT 4
+
 // Text for people.
 #define DUNNAGE_FORMAT_TEXT 0
 
 // JSON.
 #define DUNNAGE_FORMAT_JSON 1
 
+// A fixed number of equal buffers to stage messages in. It never grows.
+typedef struct dunnage_bounce_pool dunnage_bounce_pool;
+
+// What a dunnage_bounce stands for.
+typedef struct dunnage_bounce_token dunnage_bounce_token;
+
 // A stream that is promised to stay alive: the fastest way to allocate and free in stream order.
 typedef struct dunnage_bound_stream dunnage_bound_stream;
 
+// A release fence that can be polled.
+typedef struct dunnage_fence dunnage_fence;
+
 // GPU memory that the CPU reaches through GDRCopy. Its copies are not ordered against kernels already launched.
 typedef struct dunnage_mapping dunnage_mapping;
+
+// One large message on its way through a bounce pool, in fragments.
+typedef struct dunnage_pipeline dunnage_pipeline;
 
 // GPU workspace that is registered before it is handed out.
 typedef struct dunnage_pool dunnage_pool;
@@ -382,6 +409,94 @@ typedef struct dunnage_range {
     void *base;
     size_t bytes;
 } dunnage_range;
+
+// How all copies use GDRCopy. Zero is the default of each.
+typedef struct dunnage_copier_options {
+    size_t struct_size;
+    // A registrar from dunnage_registrar_gdrcopy, whose pins and budget are shared; by default copies open their own.
+    struct dunnage_registrar *registrar;
+    // The largest copy to a device that prefers GDRCopy; 32 KiB by default.
+    size_t write_threshold;
+    // The largest copy from a device that prefers GDRCopy; 2 KiB by default.
+    size_t read_threshold;
+    // DUNNAGE_OFF never loads GDRCopy; by default it is used where it works.
+    int32_t gdrcopy;
+    // DUNNAGE_ON makes every fallback from GDRCopy an error.
+    int32_t require_gdrcopy;
+} dunnage_copier_options;
+
+// What one copy waits for, and which route it may take. Zero is the default of each.
+typedef struct dunnage_copy_options {
+    size_t struct_size;
+    // The stream whose work the copy follows; the legacy default stream by default.
+    void *stream;
+    // With DUNNAGE_ON the copy follows no stream and never waits for a running kernel, or it is refused. Between host
+    // and device that needs GDRCopy, or VMM memory and dunnage_second_context_open.
+    int32_t progress_safe;
+    // One of DUNNAGE_ROUTE_*, to take whatever the size or to fail; by default the best one.
+    int32_t route;
+} dunnage_copy_options;
+
+// One part of a scattered range. It has the layout of `struct iovec`.
+typedef struct dunnage_part {
+    void *ptr;
+    size_t bytes;
+} dunnage_part;
+
+// What all copies have done. A copy that was split at seams counts once for each piece.
+typedef struct dunnage_copy_stats {
+    size_t struct_size;
+    // The copies by each of DUNNAGE_ROUTE_*.
+    uint64_t copies[8];
+    // Their bytes.
+    uint64_t bytes[8];
+    // The copies that preferred GDRCopy and could not have it.
+    uint64_t gdrcopy_fallbacks;
+    // Why GDRCopy is not in use, or else why the last of those copies fell back; otherwise empty.
+    char gdrcopy_fallback[512];
+} dunnage_copy_stats;
+
+// Options for a bounce pool. Zero is the default of each.
+typedef struct dunnage_bounce_options {
+    size_t struct_size;
+    // The size of each buffer, and so of a fragment and of the largest eager message; 4 MiB by default.
+    size_t buffer_bytes;
+    // How many buffers there are; 8 by default.
+    size_t buffers;
+    // The most buffers that one pipeline keeps busy with copies; by default one less than half, and at least one.
+    size_t depth;
+    // How long to wait for another thread to give a buffer back; 10,000 by default.
+    size_t timeout_ms;
+    // A pool of the device to take the buffers from; by default they are pinned host memory.
+    struct dunnage_pool *pool;
+    // Registers the buffers once. The bounce pool holds a lease on it.
+    struct dunnage_registrar *registrar;
+} dunnage_bounce_options;
+
+// What a bounce pool holds and has done.
+typedef struct dunnage_bounce_stats {
+    size_t struct_size;
+    size_t buffer_bytes;
+    size_t buffers;
+    // How many are taken.
+    size_t in_use;
+    size_t peak_in_use;
+    // How often one was wanted and none was free.
+    uint64_t shortages;
+} dunnage_bounce_stats;
+
+// A bounce buffer that no stream is using, so that an outside reader or writer may have it. Its size is fixed.
+typedef struct dunnage_bounce {
+    void *ptr;
+    // The size of its message or fragment; for a buffer that was just taken, all of it.
+    size_t bytes;
+    // Where a pipeline's fragment lies in its message; otherwise zero.
+    size_t offset;
+    // Its handle with the pool's registrar, or NULL.
+    void *handle;
+    // Private.
+    struct dunnage_bounce_token *token;
+} dunnage_bounce;
 
 // What a pool holds and has done.
 typedef struct dunnage_pool_stats {
@@ -712,6 +827,143 @@ dunnage_status dunnage_pieces(const void *ptr,
 // A dma-buf descriptor of the whole region at `ptr`, as ibv_reg_dmabuf_mr takes, and the addresses that it covers.
 // It keeps the physical memory alive until you close it.
 dunnage_status dunnage_dma_buf(const void *ptr, int *fd, struct dunnage_range *range);
+
+// Sets how copies use GDRCopy. It may be called once, before any other function that copies or stages.
+dunnage_status dunnage_copy_configure(const struct dunnage_copier_options *options);
+
+// Blocking. Copies between any kinds of memory, after the work on the legacy default stream, as cudaMemcpy does.
+// The copy is complete on return, also between two device ends. Nothing is written if a range runs past its
+// allocation or its pool buffer, or if the two overlap.
+dunnage_status dunnage_copy(void *dst, const void *src, size_t bytes);
+
+// As dunnage_copy, with options. `route`, which may be NULL, gets one of DUNNAGE_ROUTE_*.
+dunnage_status dunnage_copy_with(void *dst,
+                                 const void *src,
+                                 size_t bytes,
+                                 const struct dunnage_copy_options *options,
+                                 int32_t *route);
+
+// Queues a copy on a stream, and calls `done` exactly once, however early the copy fails; in it,
+// dunnage_last_error() has the cause. This call itself fails only if `done` is NULL.
+//
+// `done` runs on the driver's callback thread, or on this one if nothing was left queued. It may call neither CUDA
+// nor any other function of dunnage.
+dunnage_status dunnage_copy_async(void *dst,
+                                  const void *src,
+                                  size_t bytes,
+                                  void *stream,
+                                  void (*done)(void *user, dunnage_status status, int32_t route),
+                                  void *user);
+
+// Fills `dst` from the parts, taken as one run of bytes and entered at `offset`. `copied` is less than `bytes` if
+// the run ends first. All parts are checked before any is copied.
+dunnage_status dunnage_gather(void *dst,
+                              size_t bytes,
+                              const struct dunnage_part *parts,
+                              size_t count,
+                              size_t offset,
+                              const struct dunnage_copy_options *options,
+                              size_t *copied);
+
+// The inverse of dunnage_gather: spreads `src` over the parts.
+dunnage_status dunnage_scatter(const struct dunnage_part *parts,
+                               size_t count,
+                               size_t offset,
+                               const void *src,
+                               size_t bytes,
+                               const struct dunnage_copy_options *options,
+                               size_t *copied);
+
+// Blocking. Makes the context through which progress-safe copies reach a device's VMM memory where GDRCopy cannot.
+// It takes about 260 MiB of the device. Call it before any kernel can wait for the host; a second call does nothing.
+dunnage_status dunnage_second_context_open(int device);
+
+// Blocking. Gives that context's memory back.
+dunnage_status dunnage_second_context_close(int device);
+
+// How often each route was taken, and why GDRCopy was not.
+dunnage_status dunnage_copy_get_stats(struct dunnage_copy_stats *out);
+
+// Waits until all that a stream has queued is visible to a reader outside it, such as a NIC or MPI. It waits for no
+// other stream, but for those that CUDA itself puts before this one. A capturing stream is refused.
+dunnage_status dunnage_fence_release(int device, void *stream);
+
+// Makes what a NIC or the CPU has finished writing visible to a device's later kernels. It waits for no kernel.
+dunnage_status dunnage_fence_acquire(int device);
+
+// As dunnage_fence_release, but it queues the fence and does not wait.
+dunnage_status dunnage_fence_create(int device, void *stream, struct dunnage_fence **out);
+
+// Whether a fence has passed. This never waits.
+dunnage_status dunnage_fence_has_passed(struct dunnage_fence *fence, int *out);
+
+// Waits until a fence has passed.
+dunnage_status dunnage_fence_wait(struct dunnage_fence *fence);
+
+// Ends a fence, whether or not it has passed.
+dunnage_status dunnage_fence_destroy(struct dunnage_fence *fence);
+
+// Blocking. Makes a bounce pool for messages to and from a device.
+dunnage_status dunnage_bounce_pool_create(int device,
+                                          const struct dunnage_bounce_options *options,
+                                          struct dunnage_bounce_pool **out);
+
+// Blocking. Refused with DUNNAGE_ERROR_BUSY while a buffer is taken.
+dunnage_status dunnage_bounce_pool_destroy(struct dunnage_bounce_pool *bounces);
+
+// What a bounce pool holds and has done.
+dunnage_status dunnage_bounce_pool_get_stats(struct dunnage_bounce_pool *bounces, struct dunnage_bounce_stats *out);
+
+// Takes a buffer to receive into. If none is free this gives DUNNAGE_ERROR_BUSY: at once if `wait` is zero, and
+// otherwise after the pool's timeout.
+dunnage_status dunnage_bounce_take(struct dunnage_bounce_pool *bounces, int wait, struct dunnage_bounce *out);
+
+// Gives a buffer back, once its send or receive has completed, and clears the struct.
+dunnage_status dunnage_bounce_release(struct dunnage_bounce *bounce);
+
+// The sender's half of the eager protocol: takes a buffer, waiting if need be, and copies `src` into it.
+dunnage_status dunnage_bounce_pack(struct dunnage_bounce_pool *bounces,
+                                   const void *src,
+                                   size_t bytes,
+                                   const struct dunnage_copy_options *options,
+                                   struct dunnage_bounce *out);
+
+// The receiver's half: acquires outside writes to the buffer, and copies `bytes` of it from `skip`, the size of your
+// header, straight into `dst`. The buffer stays taken. `route` may be NULL.
+dunnage_status dunnage_bounce_unpack(const struct dunnage_bounce *bounce,
+                                     size_t skip,
+                                     void *dst,
+                                     size_t bytes,
+                                     const struct dunnage_copy_options *options,
+                                     int32_t *route);
+
+// Starts cutting `src` into fragments. Their copies are queued on the options' stream, which like `src` must live
+// until dunnage_pipeline_finish. Progress-safe ones are made as each fragment is asked for.
+dunnage_status dunnage_pipeline_send(struct dunnage_bounce_pool *bounces,
+                                     const void *src,
+                                     size_t bytes,
+                                     const struct dunnage_copy_options *options,
+                                     struct dunnage_pipeline **out);
+
+// The inverse of dunnage_pipeline_send: starts filling `dst` from fragments.
+dunnage_status dunnage_pipeline_receive(struct dunnage_bounce_pool *bounces,
+                                        void *dst,
+                                        size_t bytes,
+                                        const struct dunnage_copy_options *options,
+                                        struct dunnage_pipeline **out);
+
+// The next fragment, or one of zero bytes after the last. A sender sends it and then releases it; a receiver receives
+// into it and then commits it.
+//
+// DUNNAGE_ERROR_BUSY means that it may be asked for again: `wait` was zero and it is not ready, or every buffer stayed
+// taken for the pool's timeout. Any failure of a copy is final.
+dunnage_status dunnage_pipeline_next(struct dunnage_pipeline *pipeline, int wait, struct dunnage_bounce *out);
+
+// Takes back a fragment that has arrived, in any order, starts its copy, and clears the struct.
+dunnage_status dunnage_pipeline_commit(struct dunnage_pipeline *pipeline, struct dunnage_bounce *fragment);
+
+// Waits for a pipeline's copies and ends it, whatever the result. A receive fails unless all of it was committed.
+dunnage_status dunnage_pipeline_finish(struct dunnage_pipeline *pipeline);
 
 // What a pool holds and has done.
 dunnage_status dunnage_pool_get_stats(struct dunnage_pool *pool, struct dunnage_pool_stats *out);

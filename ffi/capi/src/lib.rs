@@ -19,6 +19,8 @@
 mod args;
 mod call;
 mod handle;
+/// cbindgen:ignore
+mod libfabric;
 mod owner;
 
 // The header has the functions in this order.
@@ -43,6 +45,14 @@ pub mod lease;
 pub mod hooks;
 
 pub mod pointer;
+
+pub mod copy;
+
+pub mod fence;
+
+pub mod bounce;
+
+pub mod pipeline;
 
 pub mod report;
 

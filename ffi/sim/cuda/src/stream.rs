@@ -6,6 +6,7 @@ use dunnage::sys::cuda::{RawContext, RawEvent, RawStream};
 use crate::export::{Code, put, require};
 
 pub type Callback = Option<unsafe extern "C" fn(usize)>;
+type StreamCallback = Option<unsafe extern "C" fn(RawStream, i32, usize)>;
 
 exports! { |cuda, null|
     fn cuStreamCreate(out: *mut RawStream, flags: u32) { put(out, || cuda.stream_create(flags, 0)) }
@@ -24,6 +25,10 @@ exports! { |cuda, null|
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: RawStream, function: Callback, data: usize) {
         let function = function.ok_or(Code(CudaError::INVALID_VALUE))?;
         cuda.launch_host(null.or(stream), Box::new(move || function(data)))
+    }
+    fn cuStreamAddCallback | cuStreamAddCallback_ptsz(stream: RawStream, function: StreamCallback, data: usize, flags: u32) {
+        let function = function.filter(|_| flags == 0).ok_or(Code(CudaError::INVALID_VALUE))?;
+        cuda.add_callback(null.or(stream), Box::new(move |status| function(stream, status.map_or_else(|error| error.code, |()| 0), data)))
     }
 
     fn cuEventCreate(out: *mut RawEvent, flags: u32) { put(out, || cuda.event_create(flags)) }
