@@ -242,7 +242,8 @@ pub(super) fn reap(entry: &'static Entry, registrar: u64) {
         entry.close(&client.stock);
         (client, registration)
     };
-    if let Some(registration) = registration {
+    if let Some(mut registration) = registration {
+        registration.after.take_if(|event| event.is_finished().unwrap_or(false));
         let (cache, client) = (registration.cache.clone(), registration.client.clone());
         let mut teardown = Teardown::new(&cache, Cause::Dropped);
         let is_closed = {
