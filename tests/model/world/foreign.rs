@@ -14,8 +14,8 @@ const RESERVATION: usize = 4 * GRANULE;
 
 #[derive(Debug)]
 pub struct Foreign {
-    kind: MemoryKind,
-    range: Range<usize>,
+    pub kind: MemoryKind,
+    pub range: Range<usize>,
     reservation: usize,
 }
 
@@ -85,19 +85,24 @@ impl World {
         Some(())
     }
 
-    /// Frees it without a word to the library.
-    pub(super) fn give_back(&mut self, Foreign { kind, range, reservation }: &Foreign) {
-        let before = self.sim.unmapped_while_registered();
+    pub(super) fn free_itself(&self, Foreign { kind, range, reservation }: &Foreign) -> CudaResult {
         // SAFETY: the memory is ours, and no work uses it.
-        let freed = self.driver(|cuda| unsafe {
+        self.driver(|cuda| unsafe {
             match kind {
                 MemoryKind::Device | MemoryKind::Managed => cuda.free(range.start),
                 MemoryKind::PinnedHost => cuda.free_host(range.start),
                 MemoryKind::AsyncPool => cuda.free_async(range.start, self.copies.raw()),
-                _ => cuda.unmap(range.start, range.len()).and(cuda.address_free(*reservation, RESERVATION)),
+                _ => cuda
+                    .unmap(range.start, range.len())
+                    .and_then(|()| cuda.address_free(*reservation, RESERVATION)),
             }
-        });
-        freed.unwrap();
+        })
+    }
+
+    /// Frees it without a word to the library.
+    pub(super) fn give_back(&mut self, foreign: &Foreign) {
+        let before = self.sim.unmapped_while_registered();
+        self.free_itself(foreign).unwrap();
         self.freed_while_registered += self.sim.unmapped_while_registered() - before;
     }
 
@@ -108,9 +113,13 @@ impl World {
         if input.one_in(3) {
             self.give_notice(foreign.range.clone());
         }
-        // A callback of this step may have been given its address.
-        self.call(|_| {});
-        self.give_back(&foreign);
+        if self.has_hooks() {
+            self.free_under_hooks(&foreign, input.one_in(2));
+        } else {
+            // A callback of this step may have been given its address.
+            self.call(|_| {});
+            self.give_back(&foreign);
+        }
         (!input.one_in(3)).then(|| self.obtain(foreign.kind, input))?
     }
 

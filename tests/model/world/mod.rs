@@ -16,6 +16,7 @@ macro_rules! note {
 mod buffers;
 mod disturb;
 mod foreign;
+mod hooks;
 mod input;
 mod leases;
 mod ledger;
@@ -84,6 +85,10 @@ const OPERATIONS: &[(&str, [usize; 2], Operation)] = &[
     ("acquire wrongly", [2, 0], World::acquire_wrongly),
     ("release", [12, 2], World::release),
     ("pass a token", [2, 0], World::pass_token),
+    ("fail to free foreign", [2, 0], World::fail_to_free),
+    ("announce a free", [2, 0], World::announce_free),
+    ("trust or distrust hooks", [3, 0], World::toggle_trust),
+    ("forget a registrar", [1, 0], World::forget_registrar),
 ];
 
 struct World {
@@ -147,6 +152,7 @@ impl World {
             (gdrcopy.persistent, gdrcopy.bar1_bytes) =
                 input.choose(&[(true, 64 << 30), (false, 64 << 30), (true, 9 * MIB)]);
         }
+        profile.hooks = input.one_in(2);
         if trace {
             eprintln!("{profile:?}");
         }

@@ -22,9 +22,13 @@ impl Communicator {
     }
 
     fn destroy(&self) {
+        self.end(true);
+    }
+
+    pub fn end(&self, abort: bool) {
         if let Some(raw) = self.raw.lock().unwrap().take() {
             // SAFETY: the communicator is ours, and is not used again.
-            unsafe { self.api.abort(raw) }.unwrap();
+            unsafe { if abort { self.api.abort(raw) } else { self.api.destroy(raw) } }.unwrap();
         }
     }
 }
