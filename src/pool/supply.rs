@@ -13,7 +13,7 @@ use super::placement::{Need, Span, UNIT};
 use crate::device::MemoryKind;
 use crate::memory::GRANULE;
 use crate::sync::Thread;
-use crate::sys::{Event, StreamRef};
+use crate::sys::{CudaError, Event, StreamRef};
 use crate::{Error, ErrorKind, Result};
 
 /// The least that a stream takes from the central lane, so that small buffers rarely need it.
@@ -70,7 +70,11 @@ impl Inner {
         let stamps: Vec<_> = self.stream_lanes().into_iter().map(stamp).collect();
         self.context().synchronize()?;
         for &peer in &self.source.peers {
-            if self.context().cuda().primary_active(peer)? {
+            let is_active = match self.context().cuda().primary_active(peer) {
+                Err(CudaError { code: CudaError::DEINITIALIZED, .. }) => false,
+                state => state?,
+            };
+            if is_active {
                 self.device.runtime.device(peer as usize)?.context().synchronize()?;
             }
         }

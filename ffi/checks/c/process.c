@@ -120,7 +120,8 @@ int main(void) {
     CHECK(byte == 42);
 
     /* These are never ended. */
-    OK(dunnage_pool_create(0, NULL, &live_pool));
+    dunnage_pool_options with_peers = {.struct_size = sizeof with_peers, .peer_access = DUNNAGE_ON};
+    OK(dunnage_pool_create(0, &with_peers, &live_pool));
     OK(dunnage_registrar_custom(&ops, NULL, &live_registrar));
     OK(dunnage_alloc(live_pool, 1, &ptr));
     OK(dunnage_alloc_async(live_pool, 1, stream, &ptr));
