@@ -37,13 +37,17 @@ fn statuses() -> Result<Vec<(String, i32)>> {
 }
 
 fn bindings() -> Result<Bindings> {
-    let mut config = Config::default();
-    config.language = Language::C;
-    config.style = Style::Both;
-    config.documentation_style = DocumentationStyle::C99;
-    config.line_length = 120;
-    config.tab_width = 4;
-    (config.cpp_compat, config.no_includes, config.usize_is_size_t) = (true, true, true);
+    let config = Config {
+        language: Language::C,
+        style: Style::Both,
+        documentation_style: DocumentationStyle::C99,
+        line_length: 120,
+        tab_width: 4,
+        cpp_compat: true,
+        no_includes: true,
+        usize_is_size_t: true,
+        ..Config::default()
+    };
     Ok(Builder::new().with_config(config).with_src(in_repository("ffi/capi/src/lib.rs")).generate()?)
 }
 
