@@ -104,6 +104,23 @@ pub enum Error {
     TimedOut(String),
     #[error("{0}")]
     Sharing(String),
+    /// One rank's failure in a collective call, which every rank gets alike. `code` is the number of the cause's
+    /// kind. Lack of memory keeps its kind, so that all ranks can try something smaller.
+    #[error("rank {rank} failed{}: {cause}", match others {
+        0 => String::new(),
+        1 => ", as did one other".into(),
+        _ => format!(", as did {others} others"),
+    })]
+    #[non_exhaustive]
+    RankFailed { rank: usize, others: usize, code: i32, cause: String },
+    #[error("{0}")]
+    RanksDisagree(String),
+    #[error(
+        "the group's all-gather failed, so its ranks may be out of step: {0}. Abort, or make a new group."
+    )]
+    GroupBroken(String),
+    #[error("{0}")]
+    Unreachable(String),
     #[error(transparent)]
     Cuda(#[from] CudaError),
     #[error(transparent)]
@@ -148,6 +165,10 @@ pub enum ErrorKind {
     BadDescriptor = 50,
     TimedOut = 51,
     Sharing = 52,
+    RankFailed = 53,
+    RanksDisagree = 54,
+    GroupBroken = 55,
+    Unreachable = 56,
 }
 
 impl Error {
@@ -178,6 +199,13 @@ impl Error {
             Self::BadDescriptor(_) => ErrorKind::BadDescriptor,
             Self::TimedOut(_) => ErrorKind::TimedOut,
             Self::Sharing(_) => ErrorKind::Sharing,
+            Self::RankFailed { code, .. } => [ErrorKind::OutOfMemory, ErrorKind::LimitReached]
+                .into_iter()
+                .find(|&shortage| shortage as i32 == *code)
+                .unwrap_or(ErrorKind::RankFailed),
+            Self::RanksDisagree(_) => ErrorKind::RanksDisagree,
+            Self::GroupBroken(_) => ErrorKind::GroupBroken,
+            Self::Unreachable(_) => ErrorKind::Unreachable,
             Self::Cuda(error) if error.code == CudaError::OUT_OF_MEMORY => ErrorKind::OutOfMemory,
             Self::Cuda(_) => ErrorKind::Cuda,
             Self::Nccl(_) => ErrorKind::Nccl,
@@ -190,6 +218,11 @@ impl Error {
     #[doc(hidden)]
     pub fn unknown_pointer(address: usize) -> Self {
         Self::UnknownPointer { address }
+    }
+
+    /// Whether asking for less memory might succeed.
+    pub(crate) fn is_shortage(&self) -> bool {
+        matches!(self.kind(), ErrorKind::OutOfMemory | ErrorKind::LimitReached)
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

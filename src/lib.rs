@@ -15,6 +15,7 @@
 //! - A [`Pool`] cuts [`Buffer`]s from chunks that are registered once, plainly or in stream order.
 //! - A [`Registrar`] is something that memory is registered with: [`Nccl`], [`Gdrcopy`], or your own [`Register`].
 //!   It gives [`Lease`]s on pool memory and on anyone else's.
+//! - A [`Group`] of ranks allocates a [`Workspace`] on all of them, or gives all the same error.
 //! - A [`Runtime`] has one driver: the installed one, or the [simulator](sim).
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
@@ -48,6 +49,7 @@ mod hooks;
 mod pool;
 
 mod transfer;
+mod group;
 
 mod snapshot;
 
@@ -57,6 +59,7 @@ pub use cache::{Lease, RegistrarStats, RegistrationInfo, Watch, Watcher};
 pub use device::{HandleTypes, MemoryKind, Origin, PointerInfo};
 pub use doctor::{Diagnosis, Finding};
 pub use error::{Error, ErrorKind, Result};
+pub use group::{Group, Likeness, Workspace, WorkspaceOptions};
 pub use hooks::HookStatus;
 pub use memory::{Backing, Descriptor, HandlePolicy};
 pub use pool::{

@@ -41,6 +41,10 @@ module dunnage
   integer(c_int32_t), parameter :: DUNNAGE_ERROR_BAD_DESCRIPTOR = 50
   integer(c_int32_t), parameter :: DUNNAGE_ERROR_TIMED_OUT = 51
   integer(c_int32_t), parameter :: DUNNAGE_ERROR_SHARING = 52
+  integer(c_int32_t), parameter :: DUNNAGE_ERROR_RANK_FAILED = 53
+  integer(c_int32_t), parameter :: DUNNAGE_ERROR_RANKS_DISAGREE = 54
+  integer(c_int32_t), parameter :: DUNNAGE_ERROR_GROUP_BROKEN = 55
+  integer(c_int32_t), parameter :: DUNNAGE_ERROR_UNREACHABLE = 56
 
   integer(c_int32_t), parameter :: DUNNAGE_LOG_OFF = 0
   integer(c_int32_t), parameter :: DUNNAGE_LOG_ERROR = 1

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::record::{Entry, Sighting};
 use super::state::{Call, Region};
 use super::teardown::{Cause, Registration, Teardown};
-use super::{Cache, Client, Handles, Lease, byte_range};
+use super::{Cache, Client, Gate, Handles, Lease, Turn, byte_range};
 use crate::device::PointerInfo;
 use crate::sync::{self, Ordering, Thread};
 use crate::sys::not_forked;
@@ -40,6 +40,15 @@ impl Client {
             Some(reason) => Err(Error::Ineligible { registrar: self.name.clone(), reason }),
             None => Ok(()),
         }
+    }
+
+    /// Takes the communicator's lock, if the registrar has one.
+    pub(crate) fn turn(&self) -> Result<Option<Turn<'_>>> {
+        let refusal = |gate: &Gate| match gate.is_abandoned() {
+            true => Error::Closed(self.name.clone()),
+            false => self.busy(),
+        };
+        self.gate().map(|gate| gate.turn().ok_or_else(|| refusal(gate))).transpose()
     }
 
     fn busy(&self) -> Error {
@@ -163,13 +172,7 @@ impl Cache {
         wanted: &Range<usize>,
     ) -> Result<Option<Lease>> {
         // The gate comes first: whoever waits for our call may be holding it.
-        let _turn = match client.gate() {
-            Some(gate) => Some(gate.turn().ok_or_else(|| match gate.is_abandoned() {
-                true => Error::Closed(client.name.clone()),
-                false => client.busy(),
-            })?),
-            None => None,
-        };
+        let _turn = client.turn()?;
         let mut room = 0usize;
         loop {
             let (call, range) = match self.next_step(client, region, wanted)? {

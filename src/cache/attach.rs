@@ -118,6 +118,25 @@ impl Cache {
         Ok(())
     }
 
+    /// Undoes one region's registration with a registrar, unless that is attached or the registration is leased.
+    /// GPU work that uses it must have finished.
+    pub(crate) fn withdraw(self: &Arc<Self>, region: &Arc<Region>, client: &Client) {
+        let mut teardown = Teardown::new(self, Cause::Dropped);
+        {
+            let mut state = self.state.lock();
+            let entries = state.entries_in([region].into_iter(), client.id);
+            if !state.is_attached(region.seen.owner, client.id) && Teardown::close_all_or_none(&entries) {
+                teardown.take_entries(&mut state, &entries);
+            }
+        }
+        teardown.finish();
+    }
+
+    /// Fails if the registrar was closed or dropped.
+    pub(crate) fn check_open(&self, client: &Client) -> Result<()> {
+        self.state.lock().open_account(client).map(drop)
+    }
+
     fn quiesce(&self, client: &Client) -> Result<()> {
         let in_use = self.state.lock().open_account(client).is_ok_and(|account| !account.entries.is_empty());
         if in_use { client.backend.quiesce() } else { Ok(()) }

@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 pub(crate) use backend::{Backend, Budget, Client, Discipline, Handles};
 pub(crate) use dying::Evicted;
-pub(crate) use gate::Gate;
+pub(crate) use gate::{Gate, Turn};
 pub use lease::Lease;
 pub(crate) use record::Sighting;
 pub(crate) use regions::byte_range;

@@ -183,6 +183,18 @@ impl Inner {
         }
     }
 
+    /// Runs `attempt`, which frees what it allocated if it fails. Then the chunks that it grew by go too.
+    pub(super) fn undoing_growth<T>(&self, attempt: impl FnOnce() -> Result<T>) -> Result<T> {
+        let first = self.chunks.lock().created;
+        attempt().inspect_err(|_| {
+            let idle = self.idle_chunks([self.central.clone()].into_iter());
+            idle.iter()
+                .filter(|idle| idle.chunk.number >= first && !idle.kept)
+                .for_each(|idle| _ = self.dismiss(idle));
+            self.release_leaving(true);
+        })
+    }
+
     /// Holds the pool to its bound on idle memory.
     #[inline(never)]
     pub(super) fn shed(&self, may_block: bool) {

@@ -137,8 +137,13 @@ impl Pool {
             let _current = self.0.context().enter()?;
             export(physical)?
         };
-        self.0.expose(chunk.seen.info.base);
+        self.expose(chunk);
         Ok(handle)
+    }
+
+    /// Takes a chunk that has a live buffer out of service, as other processes have it mapped.
+    pub(crate) fn expose(&self, chunk: &Region) {
+        self.0.expose(chunk.seen.info.base);
     }
 }
 

@@ -237,6 +237,11 @@ impl Pool {
         not_forked()?;
         self.0.trim(keep_bytes)
     }
+
+    /// See [`Inner::undoing_growth`].
+    pub(crate) fn undoing_growth<T>(&self, attempt: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.0.undoing_growth(attempt)
+    }
 }
 
 impl fmt::Debug for Pool {

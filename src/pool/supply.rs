@@ -35,10 +35,6 @@ pub(super) enum Taker<'a> {
     Stream(&'a Arc<Lane>, StreamRef<'a>),
 }
 
-fn is_shortage(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::LimitReached)
-}
-
 /// One request's way through the pool.
 struct Search<'a> {
     pool: &'a Inner,
@@ -135,7 +131,7 @@ impl Search<'_> {
             };
             let (created, _) = activity();
             let error = match self.attempt(taker) {
-                Err(error) if is_shortage(&error) => error,
+                Err(error) if error.is_shortage() => error,
                 result => return result,
             };
             // The memory may be in a chunk that another thread is just adding or releasing.
@@ -174,7 +170,7 @@ impl Search<'_> {
             return Ok(address);
         }
         let shortage = match self.grow(matches!(taker, Taker::Plain)) {
-            Err(error) if is_shortage(&error) => error,
+            Err(error) if error.is_shortage() => error,
             result => return result,
         };
         tracing::debug!(pool = pool.id, %shortage, "taking memory back");
@@ -186,7 +182,7 @@ impl Search<'_> {
         }
         self.make_room(&shortage, may_block)?;
         let shortage = match self.grow(may_block) {
-            Err(error) if is_shortage(&error) => error,
+            Err(error) if error.is_shortage() => error,
             result => return result,
         };
         pool.recall_leaving();

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 pub use callbacks::{Register, RegistrarOptions};
 pub use gdrcopy::{CpuMapping, Gdrcopy, GdrcopyOptions};
-pub(crate) use nccl::check_version as check_nccl_version;
 pub use nccl::{CommGuard, Nccl, NcclOptions};
+pub(crate) use nccl::{CommRef, check_version as check_nccl_version};
 
 use crate::cache::{Backend, Cache, Client, Discipline, Lease, RegistrarStats};
 use crate::device::MemoryKind;

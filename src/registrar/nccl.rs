@@ -1,10 +1,13 @@
 //! The registrar for one NCCL communicator.
 
+mod collective;
+
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use collective::CommRef;
 use dashmap::Entry;
 
 use super::Registrar;
@@ -69,22 +72,27 @@ struct Communicator {
     context: Context,
     options: NcclOptions,
     skipped: OnceLock<&'static str>,
+    windows: collective::Windows,
 }
 
 impl Communicator {
+    /// The caller holds the gate of an open registrar.
+    fn check_ready(&self) -> Result<()> {
+        // SAFETY: the communicator is live by `from_raw`'s contract, and we hold its gate.
+        match unsafe { self.api.async_error(self.comm) }? {
+            0 => Ok(()),
+            NcclError::IN_PROGRESS => Err(Error::Busy(
+                "the communicator is not ready. Poll ncclCommGetAsyncError until it is, or reserve ahead."
+                    .into(),
+            )),
+            code => Err(NcclError::new("an earlier operation", code).into()),
+        }
+    }
+
     fn try_register(&self, region: &PointerInfo) -> Result<usize, String> {
         let _current = self.context.enter().map_err(|error| error.to_string())?;
-        // SAFETY: the communicator is live by `from_raw`'s contract, and we hold its gate.
-        match unsafe { self.api.async_error(self.comm) }.map_err(|error| error.to_string())? {
-            0 => {}
-            NcclError::IN_PROGRESS => {
-                return Err(
-                    "it is not ready. Poll ncclCommGetAsyncError until it is, or reserve ahead.".into()
-                );
-            }
-            code => return Err(NcclError::new("an earlier operation", code).to_string()),
-        }
-        // SAFETY: as above; NCCL only records the range.
+        self.check_ready().map_err(|error| error.to_string())?;
+        // SAFETY: the communicator is live and we hold its gate; NCCL only records the range.
         let handle = unsafe { self.api.register(self.comm, region.base, region.bytes) };
         let handle = handle.map_err(|error| error.to_string())?;
         if handle == 0 {
@@ -105,7 +113,7 @@ impl Communicator {
     }
 }
 
-impl Backend for Communicator {
+impl Backend for Arc<Communicator> {
     fn refusal(&self, region: &PointerInfo) -> Option<String> {
         let ours = self.context.ordinal();
         match (region.kind, region.device) {
@@ -133,7 +141,8 @@ impl Backend for Communicator {
         })
     }
 
-    fn deregister(&self, _: &Range<usize>, Handles { handle, .. }: Handles) {
+    fn deregister(&self, range: &Range<usize>, Handles { handle, .. }: Handles) {
+        self.close_window(range.start);
         // After a reset or the driver's shutdown, the communicator cannot be used.
         if handle == 0 || self.context.is_lost() {
             return;
@@ -160,11 +169,18 @@ impl Backend for Communicator {
 /// NCCL wants one thread at a time per communicator. These calls may use it: attaching, detaching and closing; an
 /// acquire that misses; a sweep or invalidation; and any allocation, free or trim that adds or releases a chunk of
 /// an attached pool. A program whose other threads enqueue on the communicator meanwhile holds [`lock`](Self::lock)
-/// around those enqueues, or reserves ahead. Nothing that dunnage does here is collective.
+/// around those enqueues, or reserves ahead. None of those is collective; only calls on a
+/// [`Group`](crate::Group) and its workspaces are.
 ///
 /// Dropping it is **blocking**, like [`close`](Registrar::close).
-#[derive(Debug, Clone)]
-pub struct Nccl(Registrar);
+#[derive(Clone)]
+pub struct Nccl(Registrar, Arc<Communicator>);
+
+impl fmt::Debug for Nccl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Nccl").field(&self.0).finish()
+    }
+}
 
 impl Nccl {
     /// The registrar for an `ncclComm_t`, in the default runtime.
@@ -200,9 +216,11 @@ impl Nccl {
         let device = runtime.device(unsafe { api.device(comm) }? as usize)?;
         let name = format!("NCCL communicator {:#x}", comm.0);
         let context = device.context().clone();
+        let (skipped, windows) = Default::default();
         let backend =
-            Communicator { name: name.clone(), api, comm, context, options, skipped: OnceLock::new() };
-        let registrar = Registrar::new(runtime, name, backend, Discipline::Communicator(Gate::default()));
+            Arc::new(Communicator { name: name.clone(), api, comm, context, options, skipped, windows });
+        let registrar =
+            Registrar::new(runtime, name, backend.clone(), Discipline::Communicator(Gate::default()));
         let earlier = runtime.0.communicators.get(&comm).map(|client| client.clone());
         if let Some(earlier) = earlier.filter(|earlier| runtime.0.cache.is_finished(earlier)) {
             runtime.0.communicators.remove_if(&comm, |_, client| client.id == earlier.id);
@@ -217,7 +235,7 @@ impl Nccl {
                 registrar.name()
             )));
         }
-        Ok(Self(registrar))
+        Ok(Self(registrar, backend))
     }
 
     fn gate(&self) -> &Gate {

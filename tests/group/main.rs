@@ -1,6 +1,10 @@
 //! Sharing between processes, and groups.
 
+mod agreement;
 #[path = "../common/mod.rs"]
 mod common;
 mod descriptor;
+mod exchanges;
+mod job;
 mod sharing;
+mod topology;

@@ -134,7 +134,12 @@ impl NcclApi for Loaded {
         bytes: usize,
         flags: i32,
     ) -> NcclResult<usize> {
-        output(|out| call!(self.ncclCommWindowRegister(comm, address, bytes, out, flags)))
+        output(|out| {
+            // A non-blocking communicator writes the window later, so `out` must live until it is ready.
+            let started = call!(self.ncclCommWindowRegister(comm, address, bytes, out, flags));
+            // SAFETY: the caller vouches for the communicator.
+            unsafe { super::completed(self, comm, started) }
+        })
     }
 
     unsafe fn window_deregister(&self, comm: RawComm, window: usize) -> NcclResult {

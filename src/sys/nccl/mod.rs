@@ -106,6 +106,22 @@ pub unsafe fn from_functions(resolve: &dyn Fn(&str) -> *mut c_void) -> Arc<dyn N
     Arc::new(unsafe { Loaded::resolve(resolve) })
 }
 
+/// The outcome of a call, which on a non-blocking communicator may still be in progress.
+///
+/// # Safety
+/// `comm` is a live communicator of `api`.
+pub(crate) unsafe fn completed(api: &dyn NcclApi, comm: RawComm, mut outcome: NcclResult) -> NcclResult {
+    while let Err(NcclError { call, code: NcclError::IN_PROGRESS }) = outcome {
+        std::thread::yield_now();
+        // SAFETY: the caller vouches for the communicator.
+        outcome = match unsafe { api.async_error(comm) }? {
+            0 => Ok(()),
+            code => Err(NcclError::new(call, code)),
+        };
+    }
+    outcome
+}
+
 /// One copy of NCCL, real or simulated.
 pub trait NcclApi: super::sealed::Sealed + Send + Sync {
     /// `ncclGetVersion`.

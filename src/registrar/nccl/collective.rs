@@ -1,0 +1,153 @@
+//! What a group does with a communicator: all-gathers and windows.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Communicator, Nccl};
+use crate::cache::{Cache, Client, Lease, Region, Turn};
+use crate::sync::Mutex;
+use crate::sys::nccl::{WINDOW_SYMMETRIC, completed};
+use crate::sys::{Context, Current, Stream};
+use crate::{Error, Result, Runtime};
+
+/// Windows by the base of their region. Each goes with that region's registration, so the cache's rules hold for
+/// it too: under the gate, before the memory, and never after an abort. No call is made under this lock.
+#[derive(Default)]
+pub(super) struct Windows(Mutex<FxHashMap<usize, usize>>);
+
+impl Communicator {
+    /// The caller holds the gate. Deregistering a window is local.
+    pub(super) fn close_window(&self, base: usize) {
+        let window = self.windows.0.lock().remove(&base);
+        let Some(window) = window.filter(|_| !self.context.is_lost()) else { return };
+        let _current = self.context.enter();
+        // SAFETY: the communicator is live by `from_raw`'s contract, we hold its gate, and the window is ours.
+        if let Err(error) = unsafe { self.api.window_deregister(self.comm, window) } {
+            tracing::warn!(registrar = self.name, %error, "could not deregister a window");
+        }
+    }
+}
+
+/// Names an NCCL registrar without keeping it open, so that its owner may still destroy the communicator.
+#[derive(Clone)]
+pub(crate) struct CommRef {
+    cache: Arc<Cache>,
+    client: Arc<Client>,
+    communicator: Arc<Communicator>,
+}
+
+impl CommRef {
+    pub(crate) fn new(nccl: &Nccl) -> Self {
+        Self { cache: nccl.0.0.cache.clone(), client: nccl.client().clone(), communicator: nccl.1.clone() }
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.client.id
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.communicator.context
+    }
+
+    pub(crate) fn check_open(&self) -> Result<()> {
+        self.cache.check_open(&self.client)
+    }
+
+    /// Fails unless the registrar is open and belongs to `runtime`.
+    pub(crate) fn check_usable_in(&self, runtime: &Runtime) -> Result<()> {
+        match Arc::ptr_eq(&self.cache, &runtime.0.cache) {
+            true => self.check_open(),
+            false => Err(Error::invalid(
+                "the registrar belongs to another runtime than the pool. Make both from one.",
+            )),
+        }
+    }
+
+    pub(crate) fn acquire(&self, region: &Region) -> Result<Lease> {
+        self.cache.acquire(&self.client, region.seen.info.base, region.seen.info.bytes)
+    }
+
+    /// See [`Cache::withdraw`].
+    pub(crate) fn withdraw(&self, region: &Arc<Region>) {
+        self.cache.withdraw(region, &self.client);
+    }
+
+    /// Takes the communicator's lock.
+    pub(crate) fn lock(&self) -> Result<Option<Turn<'_>>> {
+        self.client.turn()
+    }
+
+    /// Does all that can fail locally before a collective call.
+    pub(crate) fn enter(&self) -> Result<Entered<'_>> {
+        let turn = self.lock()?;
+        self.check_open()?;
+        let current = self.context().enter()?;
+        self.communicator.check_ready()?;
+        Ok(Entered { communicator: &self.communicator, _current: current, _turn: turn })
+    }
+}
+
+impl fmt::Debug for CommRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.client.name)
+    }
+}
+
+/// A communicator that is live and ready, locked by this thread, with its context current.
+pub(crate) struct Entered<'a> {
+    communicator: &'a Communicator,
+    _current: Current<'a>,
+    _turn: Option<Turn<'a>>,
+}
+
+impl Entered<'_> {
+    /// This rank's number, and how many there are.
+    pub(crate) fn place(&self) -> Result<(usize, usize)> {
+        let Communicator { api, comm, .. } = self.communicator;
+        // SAFETY: the communicator is live.
+        unsafe { Ok((api.rank(*comm)? as usize, api.count(*comm)? as usize)) }
+    }
+
+    pub(crate) fn version(&self) -> Result<i32> {
+        Ok(self.communicator.api.version()?)
+    }
+
+    /// **Collective.** Queues an all-gather.
+    ///
+    /// # Safety
+    /// `from` has `bytes`, and `to` as many for each rank, until `stream` has done it.
+    pub(crate) unsafe fn all_gather(
+        &self,
+        from: usize,
+        to: usize,
+        bytes: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        let Communicator { api, comm, .. } = self.communicator;
+        // SAFETY: the communicator is live and locked, and the caller vouches for the memory.
+        Ok(unsafe { completed(&**api, *comm, api.all_gather(from, to, bytes, *comm, stream.raw())) }?)
+    }
+
+    /// **Collective.** Makes a window of the first `bytes` of a registration, or `None` if NCCL has none here.
+    pub(crate) fn open_window(&self, registration: &Lease, bytes: usize) -> Result<Option<usize>> {
+        let (Communicator { api, comm, windows, .. }, base) = (self.communicator, registration.base());
+        // SAFETY: the communicator is live and locked, and the window goes before the registered memory does.
+        let window = unsafe { api.window_register(*comm, base, bytes, WINDOW_SYMMETRIC) }?;
+        if window == 0 {
+            return Ok(None);
+        }
+        windows.0.lock().insert(base, window);
+        // Before 2.29.2, NCCL without windows hands out one more reference to the plain registration.
+        if window == registration.handle() {
+            self.close_window(registration);
+            return Ok(None);
+        }
+        Ok(Some(window))
+    }
+
+    pub(crate) fn close_window(&self, registration: &Lease) {
+        self.communicator.close_window(registration.base());
+    }
+}
