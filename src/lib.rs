@@ -49,6 +49,7 @@ mod hooks;
 mod pool;
 
 mod transfer;
+
 mod group;
 
 mod snapshot;

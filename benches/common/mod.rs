@@ -64,6 +64,11 @@ impl Options {
         Ok(())
     }
 
+    /// Whether the filter lets the table `name` through.
+    pub fn wants(&self, name: &str) -> bool {
+        self.filter.is_empty() || self.filter.iter().any(|part| name.contains(part))
+    }
+
     pub fn quick(&self) -> bool {
         self.quick || self.simulator || cfg!(debug_assertions)
     }

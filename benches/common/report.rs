@@ -253,8 +253,7 @@ impl<'a> Report<'a> {
         needs: Result<T, &anyhow::Error>,
         make: impl FnOnce(T) -> Result<Table>,
     ) -> Result<()> {
-        let filter = &self.options.filter;
-        if !filter.is_empty() && !filter.iter().any(|part| name.contains(part)) {
+        if !self.options.wants(name) {
             self.unmatched.push(name.into());
             return Ok(());
         }

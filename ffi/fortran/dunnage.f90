@@ -83,6 +83,8 @@ module dunnage
   integer(c_int32_t), parameter :: DUNNAGE_ROUTE_GDRCOPY = 2
   integer(c_int32_t), parameter :: DUNNAGE_ROUTE_COPY_ENGINE = 3
   integer(c_int32_t), parameter :: DUNNAGE_ROUTE_SECOND_CONTEXT = 4
+  integer(c_int32_t), parameter :: DUNNAGE_PEERS_LISTED = 1
+  integer(c_int32_t), parameter :: DUNNAGE_PEERS_ALL = 2
   integer(c_int32_t), parameter :: DUNNAGE_FORMAT_TEXT = 0
   integer(c_int32_t), parameter :: DUNNAGE_FORMAT_JSON = 1
 
@@ -257,8 +259,59 @@ module dunnage
     type(c_ptr) :: token = c_null_ptr
   end type
 
+  type, bind(c) :: dunnage_export_options
+    integer(c_size_t) :: struct_size = 16
+    integer(c_int32_t) :: handles = 0
+    integer(c_int32_t) :: expose_chunk = 0
+  end type
+
+  type, bind(c) :: dunnage_descriptor
+    integer(c_int8_t) :: bytes(256) = 0
+  end type
+
+  type, bind(c) :: dunnage_group_info
+    integer(c_size_t) :: struct_size = 408
+    integer(c_int32_t) :: rank = 0
+    integer(c_int32_t) :: size = 0
+    integer(c_int64_t) :: handle_type = 0
+    character(kind=c_char) :: fabric_fallback(384) = c_null_char
+  end type
+
+  type, bind(c) :: dunnage_likeness
+    integer(c_size_t) :: struct_size = 16
+    integer(c_int32_t) :: registered = 0
+    integer(c_int32_t) :: same_offsets = 0
+  end type
+
+  type, bind(c) :: dunnage_workspace_options
+    integer(c_size_t) :: struct_size = 80
+    type(c_ptr) :: label = c_null_ptr
+    integer(c_size_t) :: capacity = 0
+    type(c_ptr) :: registrars = c_null_ptr
+    integer(c_size_t) :: registrar_count = 0
+    type(c_ptr) :: window = c_null_ptr
+    type(c_ptr) :: peer_ranks = c_null_ptr
+    integer(c_size_t) :: peer_count = 0
+    integer(c_int32_t) :: peers = 0
+    integer(c_int32_t) :: require_window = 0
+    integer(c_int32_t) :: require_peers = 0
+    integer(c_int32_t) :: require_fabric = 0
+  end type
+
+  type, bind(c) :: dunnage_workspace_info
+    integer(c_size_t) :: struct_size = 752
+    type(c_ptr) :: ptr = c_null_ptr
+    integer(c_size_t) :: bytes = 0
+    integer(c_size_t) :: capacity = 0
+    type(c_ptr) :: window = c_null_ptr
+    integer(c_int64_t) :: handle_type = 0
+    character(kind=c_char) :: fabric_fallback(384) = c_null_char
+    character(kind=c_char) :: peer_fallback(192) = c_null_char
+    character(kind=c_char) :: window_fallback(128) = c_null_char
+  end type
+
   type, bind(c) :: dunnage_pool_stats
-    integer(c_size_t) :: struct_size = 128
+    integer(c_size_t) :: struct_size = 144
     integer(c_size_t) :: live_buffers = 0
     integer(c_size_t) :: live_bytes = 0
     integer(c_size_t) :: peak_live_bytes = 0
@@ -274,6 +327,8 @@ module dunnage
     integer(c_int64_t) :: chunks_released = 0
     integer(c_int64_t) :: registrations = 0
     integer(c_int64_t) :: deregistrations = 0
+    integer(c_size_t) :: exported_bytes = 0
+    integer(c_int64_t) :: exported_bytes_released = 0
   end type
 
   type, bind(c) :: dunnage_pool_info
@@ -948,6 +1003,150 @@ module dunnage
       import
       type(c_ptr), value :: pipeline
       integer(c_int32_t) :: dunnage_pipeline_finish
+    end function
+
+    function dunnage_export_open(ptr, options, descriptor, out) bind(c)
+      import
+      type(c_ptr), value :: ptr
+      type(dunnage_export_options), intent(in), optional :: options
+      type(dunnage_descriptor), intent(inout) :: descriptor
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_export_open
+    end function
+
+    function dunnage_export_serve(offer, timeout_ms) bind(c)
+      import
+      type(c_ptr), value :: offer
+      integer(c_int32_t), value :: timeout_ms
+      integer(c_int32_t) :: dunnage_export_serve
+    end function
+
+    function dunnage_export_close(offer) bind(c)
+      import
+      type(c_ptr), value :: offer
+      integer(c_int32_t) :: dunnage_export_close
+    end function
+
+    function dunnage_import_open(device, descriptor, timeout_ms, ptr, bytes, out) bind(c)
+      import
+      integer(c_int), value :: device
+      type(dunnage_descriptor), intent(in) :: descriptor
+      integer(c_int32_t), value :: timeout_ms
+      type(c_ptr), intent(inout) :: ptr
+      integer(c_size_t), intent(inout) :: bytes
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_import_open
+    end function
+
+    function dunnage_import_close(mapping) bind(c)
+      import
+      type(c_ptr), value :: mapping
+      integer(c_int32_t) :: dunnage_import_close
+    end function
+
+    function dunnage_group_create(pool, rank, size, all_gather, user, out) bind(c)
+      import
+      type(c_ptr), value :: pool
+      integer(c_int), value :: rank
+      integer(c_int), value :: size
+      type(c_funptr), value :: all_gather
+      type(c_ptr), value :: user
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_group_create
+    end function
+
+    function dunnage_group_nccl(pool, registrar, out) bind(c)
+      import
+      type(c_ptr), value :: pool
+      type(c_ptr), value :: registrar
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_group_nccl
+    end function
+
+    function dunnage_group_destroy(group) bind(c)
+      import
+      type(c_ptr), value :: group
+      integer(c_int32_t) :: dunnage_group_destroy
+    end function
+
+    function dunnage_group_get_info(group, out) bind(c)
+      import
+      type(c_ptr), value :: group
+      type(dunnage_group_info), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_group_get_info
+    end function
+
+    function dunnage_group_is_near(group, rank, out) bind(c)
+      import
+      type(c_ptr), value :: group
+      integer(c_int), value :: rank
+      integer(c_int), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_group_is_near
+    end function
+
+    function dunnage_group_agree(group, failed, message) bind(c)
+      import
+      type(c_ptr), value :: group
+      integer(c_int), value :: failed
+      character(kind=c_char), intent(in) :: message(*)
+      integer(c_int32_t) :: dunnage_group_agree
+    end function
+
+    function dunnage_group_check_registered(group, registrar, buffers, count, out) bind(c)
+      import
+      type(c_ptr), value :: group
+      type(c_ptr), value :: registrar
+      type(dunnage_range), intent(in) :: buffers(*)
+      integer(c_size_t), value :: count
+      type(dunnage_likeness), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_group_check_registered
+    end function
+
+    function dunnage_workspace_alloc(group, bytes, options, ptr, out) bind(c)
+      import
+      type(c_ptr), value :: group
+      integer(c_size_t), value :: bytes
+      type(dunnage_workspace_options), intent(in), optional :: options
+      type(c_ptr), intent(inout) :: ptr
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_workspace_alloc
+    end function
+
+    function dunnage_workspace_resize(workspace, bytes, ptr) bind(c)
+      import
+      type(c_ptr), value :: workspace
+      integer(c_size_t), value :: bytes
+      type(c_ptr), intent(inout) :: ptr
+      integer(c_int32_t) :: dunnage_workspace_resize
+    end function
+
+    function dunnage_workspace_register(workspace, registrars, count) bind(c)
+      import
+      type(c_ptr), value :: workspace
+      type(c_ptr), intent(in) :: registrars(*)
+      integer(c_size_t), value :: count
+      integer(c_int32_t) :: dunnage_workspace_register
+    end function
+
+    function dunnage_workspace_get_info(workspace, out) bind(c)
+      import
+      type(c_ptr), value :: workspace
+      type(dunnage_workspace_info), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_workspace_get_info
+    end function
+
+    function dunnage_workspace_peer(workspace, rank, out) bind(c)
+      import
+      type(c_ptr), value :: workspace
+      integer(c_int), value :: rank
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_workspace_peer
+    end function
+
+    function dunnage_workspace_free(workspace) bind(c)
+      import
+      type(c_ptr), value :: workspace
+      integer(c_int32_t) :: dunnage_workspace_free
     end function
 
     function dunnage_pool_get_stats(pool, out) bind(c)

@@ -183,6 +183,12 @@ enum {
 // The driver, in a context that runs none of the program's kernels.
 #define DUNNAGE_ROUTE_SECOND_CONTEXT 4
 
+// Maps the workspaces of the ranks in `peer_ranks` that this rank can reach. The list may be empty.
+#define DUNNAGE_PEERS_LISTED 1
+
+// Maps the workspaces of all ranks that this rank can reach.
+#define DUNNAGE_PEERS_ALL 2
+
 // Text for people.
 #define DUNNAGE_FORMAT_TEXT 0
 
@@ -198,8 +204,18 @@ typedef struct dunnage_bounce_token dunnage_bounce_token;
 // A stream that is promised to stay alive: the fastest way to allocate and free in stream order.
 typedef struct dunnage_bound_stream dunnage_bound_stream;
 
+// An offer of one buffer to other processes.
+typedef struct dunnage_export dunnage_export;
+
 // A release fence that can be polled.
 typedef struct dunnage_fence dunnage_fence;
+
+// Ranks that allocate together. A collective call must be made by all of them in the same order, and is blocking. It
+// gives the same status and message on all, and after a failure everything is as it was.
+typedef struct dunnage_group dunnage_group;
+
+// Another process's buffer, mapped here.
+typedef struct dunnage_import dunnage_import;
 
 // GPU memory that the CPU reaches through GDRCopy. Its copies are not ordered against kernels already launched.
 typedef struct dunnage_mapping dunnage_mapping;
@@ -215,6 +231,9 @@ typedef struct dunnage_registrar dunnage_registrar;
 
 // Subscribed callbacks.
 typedef struct dunnage_watcher dunnage_watcher;
+
+// One rank's part of memory that a group allocated. It has the same size and offset on all ranks.
+typedef struct dunnage_workspace dunnage_workspace;
 
 // DUNNAGE_OK, or one of DUNNAGE_ERROR_*. Later releases may add errors.
 typedef int32_t dunnage_status;
@@ -502,6 +521,97 @@ typedef struct dunnage_bounce {
     struct dunnage_bounce_token *token;
 } dunnage_bounce;
 
+// Options for an export. Zero is the default of each.
+typedef struct dunnage_export_options {
+    size_t struct_size;
+    // One of DUNNAGE_HANDLES_*. By default the memory travels as a fabric handle if the pool has those, and otherwise
+    // as an fd.
+    int32_t handles;
+    // Nonzero also takes a buffer that shares its chunk. The importer can then read and write all of that chunk.
+    int32_t expose_chunk;
+} dunnage_export_options;
+
+// Names an exported buffer. Send it to the importer as plain bytes. Its size never changes.
+typedef struct dunnage_descriptor {
+    uint8_t bytes[256];
+} dunnage_descriptor;
+
+// Puts the `bytes` at `mine` of every rank into `all` in rank order, as MPI_Allgather does, and returns 0. It runs only
+// inside collective calls, on the caller's thread.
+typedef int (*dunnage_all_gather)(void *user, const void *mine, void *all, size_t bytes);
+
+// What a group is. All but `rank` is the same on all ranks.
+typedef struct dunnage_group_info {
+    size_t struct_size;
+    // This rank's number.
+    int32_t rank;
+    // The number of ranks.
+    int32_t size;
+    // The one DUNNAGE_HANDLE_TYPE_* that the ranks agreed on; zero for cuMemAlloc memory.
+    uint64_t handle_type;
+    // Why that is not fabric, naming the rank or the pair of ranks; otherwise empty.
+    char fabric_fallback[384];
+} dunnage_group_info;
+
+// How the buffers of all ranks compare. It is the same on all ranks.
+typedef struct dunnage_likeness {
+    size_t struct_size;
+    // Nonzero if every buffer is registered on every rank, as zero copy needs.
+    int32_t registered;
+    // Nonzero if all ranks have their buffers at the same offsets in their regions, as NVLS needs.
+    int32_t same_offsets;
+} dunnage_likeness;
+
+// Options for a workspace. Zero is the default of each. All ranks pass the same ones, but for the capacity, the lists
+// of peers and which registrars they name.
+typedef struct dunnage_workspace_options {
+    size_t struct_size;
+    // What reports call it. Ranks compare labels, which catches allocations in a different order.
+    const char *label;
+    // Takes room for this many bytes at once, so that resizing up to that never moves it.
+    size_t capacity;
+    // NCCL registrars to register it with, each until that is closed or the workspace freed.
+    struct dunnage_registrar *const *registrars;
+    // The length of that array.
+    size_t registrar_count;
+    // An NCCL registrar, all of whose ranks are in the group, to make it a symmetric window of. The workspace then
+    // holds a lease on it.
+    struct dunnage_registrar *window;
+    // For DUNNAGE_PEERS_LISTED.
+    const int *peer_ranks;
+    // The length of that array.
+    size_t peer_count;
+    // One of DUNNAGE_PEERS_*; by default no peer is mapped.
+    int32_t peers;
+    // Nonzero makes it an error, not a fallback, where NCCL has no windows.
+    int32_t require_window;
+    // The same, where any rank cannot reach a peer that it asked for.
+    int32_t require_peers;
+    // The same, unless the ranks agree on fabric handles.
+    int32_t require_fabric;
+} dunnage_workspace_options;
+
+// What a workspace is. All but its two pointers is the same on all ranks, so they can branch on it.
+typedef struct dunnage_workspace_info {
+    size_t struct_size;
+    // Its GPU address; NULL while it has no capacity.
+    void *ptr;
+    // Its size: the most that any rank asked for.
+    size_t bytes;
+    // The bytes up to which it can be resized in place.
+    size_t capacity;
+    // Its ncclWindow_t, which covers its capacity. All ranks have one, or none has.
+    void *window;
+    // The one DUNNAGE_HANDLE_TYPE_* that the ranks agreed on for it; zero for cuMemAlloc memory.
+    uint64_t handle_type;
+    // Why that is not fabric; otherwise empty.
+    char fabric_fallback[384];
+    // The first pair of ranks of which one asked for the other and cannot reach it, and why; otherwise empty.
+    char peer_fallback[192];
+    // Why it has no window although one was asked for; otherwise empty.
+    char window_fallback[128];
+} dunnage_workspace_info;
+
 // What a pool holds and has done.
 typedef struct dunnage_pool_stats {
     size_t struct_size;
@@ -535,6 +645,10 @@ typedef struct dunnage_pool_stats {
     uint64_t registrations;
     // Calls that deregistered one.
     uint64_t deregistrations;
+    // The bytes of chunks that were exported. They get no new buffers, and go when their last is freed.
+    size_t exported_bytes;
+    // The bytes of all exported chunks that have gone: the most that importers can still be holding.
+    uint64_t exported_bytes_released;
 } dunnage_pool_stats;
 
 // What a pool's memory is.
@@ -968,6 +1082,96 @@ dunnage_status dunnage_pipeline_commit(struct dunnage_pipeline *pipeline, struct
 
 // Waits for a pipeline's copies and ends it, whatever the result. A receive fails unless all of it was committed.
 dunnage_status dunnage_pipeline_finish(struct dunnage_pipeline *pipeline);
+
+// Offers a pool's buffer, which needs a dedicated chunk unless the options say otherwise. That chunk gets no further
+// buffers, and is released with its last.
+dunnage_status dunnage_export_open(void *ptr,
+                                   const struct dunnage_export_options *options,
+                                   struct dunnage_descriptor *descriptor,
+                                   struct dunnage_export **out);
+
+// Hands the fd to one importer, and waits until that has mapped the memory. Call it once for each import, at the same
+// time as that. A fabric handle needs no serving, and this returns at once.
+dunnage_status dunnage_export_serve(struct dunnage_export *offer, uint32_t timeout_ms);
+
+// Ends the offer of an fd. Imports that were made stay valid.
+dunnage_status dunnage_export_close(struct dunnage_export *offer);
+
+// Maps an exported buffer for a device. For an fd, it waits at most `timeout_ms` for the exporter to serve it.
+// `bytes` may be NULL.
+dunnage_status dunnage_import_open(int device,
+                                   const struct dunnage_descriptor *descriptor,
+                                   uint32_t timeout_ms,
+                                   void **ptr,
+                                   size_t *bytes,
+                                   struct dunnage_import **out);
+
+// Blocking. Undoes the import's registrations and unmaps it.
+dunnage_status dunnage_import_close(struct dunnage_import *mapping);
+
+// Collective. Makes a group of `size` ranks that each allocate from their own pool. `user` must stay valid while the
+// group or one of its workspaces is in use. dunnage_mpi.h has the form for MPI.
+dunnage_status dunnage_group_create(struct dunnage_pool *pool,
+                                    int rank,
+                                    int size,
+                                    dunnage_all_gather all_gather,
+                                    void *user,
+                                    struct dunnage_group **out);
+
+// Collective. The group of an NCCL registrar's ranks, for as long as that is open. It takes its scratch memory now.
+// If it fails on one rank before the first all-gather, nothing can tell the others: abort the communicator.
+dunnage_status dunnage_group_nccl(struct dunnage_pool *pool,
+                                  struct dunnage_registrar *registrar,
+                                  struct dunnage_group **out);
+
+// Ends the handle, on this rank alone. The group's workspaces go on working.
+dunnage_status dunnage_group_destroy(struct dunnage_group *group);
+
+// What a group is, and which fallback it took.
+dunnage_status dunnage_group_get_info(struct dunnage_group *group, struct dunnage_group_info *out);
+
+// Gives 1 if `rank` is in this rank's fabric domain or, with fd handles, on its node, and otherwise 0.
+dunnage_status dunnage_group_is_near(struct dunnage_group *group, int rank, int *out);
+
+// Collective. Gives DUNNAGE_ERROR_RANK_FAILED on all ranks if any passes a nonzero `failed`, with that rank's
+// `message`. NULL or an empty message stands for its dunnage_last_error().
+dunnage_status dunnage_group_agree(struct dunnage_group *group, int failed, const char *message);
+
+// Collective. Compares up to 64 buffers with those of the other ranks. It fails if one is registered with the NCCL
+// registrar on some ranks and not on others, which can hang NCCL. A buffer of zero bytes matches anything.
+dunnage_status dunnage_group_check_registered(struct dunnage_group *group,
+                                              struct dunnage_registrar *registrar,
+                                              const struct dunnage_range *buffers,
+                                              size_t count,
+                                              struct dunnage_likeness *out);
+
+// Collective. A workspace with as many bytes as the rank that asks for most, of unspecified contents. `ptr` gets its
+// address, and may be NULL.
+dunnage_status dunnage_workspace_alloc(struct dunnage_group *group,
+                                       size_t bytes,
+                                       const struct dunnage_workspace_options *options,
+                                       void **ptr,
+                                       struct dunnage_workspace **out);
+
+// Collective. Gives a workspace as many bytes as the rank that asks for most. If they fit its capacity, this is one
+// all-gather and nothing else changes. Otherwise it moves, with room to spare, and loses its contents; its address,
+// window and peers' addresses are then new. `ptr` gets its address, and may be NULL.
+dunnage_status dunnage_workspace_resize(struct dunnage_workspace *workspace, size_t bytes, void **ptr);
+
+// Collective. Registers a workspace with further NCCL registrars. Closing one undoes that.
+dunnage_status dunnage_workspace_register(struct dunnage_workspace *workspace,
+                                          struct dunnage_registrar *const *registrars,
+                                          size_t count);
+
+// What a workspace is, and which fallbacks it took.
+dunnage_status dunnage_workspace_get_info(struct dunnage_workspace *workspace, struct dunnage_workspace_info *out);
+
+// The address at which this rank reaches the workspace of `rank`, which may be itself, or DUNNAGE_ERROR_UNREACHABLE.
+// Ordering accesses between ranks is up to you.
+dunnage_status dunnage_workspace_peer(struct dunnage_workspace *workspace, int rank, void **out);
+
+// Blocking. Frees this rank's part, without the other ranks. It is safe while a slower peer still has it mapped.
+dunnage_status dunnage_workspace_free(struct dunnage_workspace *workspace);
 
 // What a pool holds and has done.
 dunnage_status dunnage_pool_get_stats(struct dunnage_pool *pool, struct dunnage_pool_stats *out);

@@ -10,9 +10,10 @@ use super::window::Window;
 use super::wire::Channel;
 use super::{Group, WorkspaceOptions};
 use crate::cache::Region;
+use crate::pool::Claimed;
 use crate::registrar::CommRef;
 use crate::sys::forked;
-use crate::{AllocOptions, Buffer, Error, Pool, Result};
+use crate::{AllocOptions, Error, Pool, Result};
 
 /// Dropping it undoes all of it, locally.
 pub(super) struct Part {
@@ -20,7 +21,7 @@ pub(super) struct Part {
     pub(super) peers: Peers,
     pub(super) registrations: Registrations,
     /// Last, as it frees the chunk.
-    pub(super) buffer: Buffer<u8>,
+    pub(super) buffer: Claimed,
 }
 
 /// A chunk's registrations for a workspace. They go with it, or a later buffer in that chunk would be registered on
@@ -97,7 +98,7 @@ impl Part {
     fn local(pool: &Pool, route: &Route, bytes: usize, options: &WorkspaceOptions) -> Result<(Self, Votes)> {
         let dedicated = AllocOptions::new().dedicated(true);
         let labelled = options.label.iter().fold(dedicated, |options, label| options.label(label.clone()));
-        let buffer = pool.alloc_with(bytes, &labelled)?;
+        let buffer = Claimed::new(pool.alloc_with(bytes, &labelled)?)?;
         let registrations = Registrations { chunk: pool.chunk_at(buffer.address())?, comms: Vec::new() };
         let mut part =
             Self { window: Window::Unasked, peers: Peers::none(route.clone()), registrations, buffer };

@@ -142,6 +142,32 @@ impl<T> Drop for Buffer<T> {
     }
 }
 
+/// A buffer that cannot be freed by its address, as C programs are handed that too.
+pub(crate) struct Claimed(Buffer<u8>);
+
+impl Claimed {
+    pub(crate) fn new(buffer: Buffer<u8>) -> Result<Self> {
+        buffer.owner.pool().annotate(buffer.address, |extras| extras.claimed = true)?;
+        Ok(Self(buffer))
+    }
+}
+
+impl std::ops::Deref for Claimed {
+    type Target = Buffer<u8>;
+
+    fn deref(&self) -> &Buffer<u8> {
+        &self.0
+    }
+}
+
+impl Drop for Claimed {
+    fn drop(&mut self) {
+        if !crate::sys::forked() {
+            let _ = self.owner.pool().annotate(self.address, |extras| extras.claimed = false);
+        }
+    }
+}
+
 impl<T> fmt::Debug for Buffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer<{}>({} at {:#x})", std::any::type_name::<T>(), self.len, self.address)

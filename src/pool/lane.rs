@@ -64,6 +64,8 @@ pub(super) struct Extras {
     pub(super) users: Vec<Arc<Lane>>,
     /// The capture that allocated it.
     pub(super) born_in: Option<u64>,
+    /// A workspace owns it, so freeing it by address is a mistake.
+    pub(super) claimed: bool,
 }
 
 /// What lanes tell each other, rarely.

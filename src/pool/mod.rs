@@ -25,6 +25,7 @@ use std::sync::atomic::AtomicBool;
 
 pub use bound::BoundStream;
 pub use buffer::Buffer;
+pub(crate) use buffer::Claimed;
 use bytemuck::Pod;
 use dashmap::DashMap;
 pub use export::{Export, ExportOptions};

@@ -75,7 +75,7 @@ impl Inner {
         Ok(address)
     }
 
-    fn annotate(&self, address: usize, change: impl FnOnce(&mut Extras)) -> Result<()> {
+    pub(super) fn annotate(&self, address: usize, change: impl FnOnce(&mut Extras)) -> Result<()> {
         let lane = self.home_of(address)?;
         let changed = lane.lock().extras_mut(address).map(change);
         changed.ok_or(Error::UnknownPointer { address })
@@ -106,8 +106,13 @@ impl Inner {
 
     /// Ends a buffer. Of two threads that free it at once, one gets an error.
     fn take(&self, home: &Lane, address: usize) -> Result<(Span, Extras)> {
-        let taken = home.lock().take(address, &self.totals);
-        taken.ok_or(Error::UnknownPointer { address })
+        let mut state = home.lock();
+        if state.extras.get(&address).is_some_and(|extras| extras.claimed) {
+            return Err(Error::invalid(format!(
+                "{address:#x} is a group's workspace. Free it as a workspace."
+            )));
+        }
+        state.take(address, &self.totals).ok_or(Error::UnknownPointer { address })
     }
 
     /// **Blocking.** If it fails, the buffer is still live.

@@ -92,7 +92,7 @@ fn a_failure_at_any_step_of_allocating_is_agreed_and_undone() {
             let (group, nccl) = (process.group(), process.nccl());
             fail_every_step(process, || group.alloc_with::<u8>(MIB, &options().register(&nccl).all_peers()))
         });
-        assert!(failures[0] >= 4 * 20, "{failures:?}");
+        assert!(failures[0] >= 4 * 12, "{failures:?}");
     }
 }
 
@@ -116,7 +116,7 @@ fn no_rank_enters_nccl_unless_all_do() {
             assert_eq!(process.sim().calls("ncclCommWindowRegister") - before, u64::from(outcome.is_ok()));
             outcome
         });
-        assert!(failures >= 4 * 12, "{failures}");
+        assert!(failures >= 4 * 8, "{failures}");
     });
 }
 

@@ -54,6 +54,12 @@ pub mod bounce;
 
 pub mod pipeline;
 
+pub mod sharing;
+
+pub mod group;
+
+pub mod workspace;
+
 pub mod report;
 
 pub mod frameworks;

@@ -99,8 +99,8 @@ versioned!(dunnage_pointer_info, dunnage_buffer_info, dunnage_registration_info)
 /// A range of addresses. Its size never changes.
 #[repr(C)]
 pub struct dunnage_range {
-    base: *mut c_void,
-    bytes: usize,
+    pub(crate) base: *mut c_void,
+    pub(crate) bytes: usize,
 }
 
 pub(crate) fn handle_types(types: HandleTypes) -> u32 {

@@ -67,6 +67,17 @@ pub struct dunnage_pool_options {
 }
 versioned!(dunnage_pool_options);
 
+/// `None` for the default.
+pub(crate) fn handle_policy(handles: i32) -> Result<Option<HandlePolicy>> {
+    match handles {
+        DUNNAGE_DEFAULT => Ok(None),
+        DUNNAGE_HANDLES_AUTO => Ok(Some(HandlePolicy::Auto)),
+        DUNNAGE_HANDLES_FABRIC => Ok(Some(HandlePolicy::Fabric)),
+        DUNNAGE_HANDLES_FD => Ok(Some(HandlePolicy::Fd)),
+        other => Err(unknown("handles", other, "DUNNAGE_HANDLES_*")),
+    }
+}
+
 impl dunnage_pool_options {
     unsafe fn options(&self) -> Result<PoolOptions> {
         let mut options = args::text(self.name).into_iter().fold(PoolOptions::new(), PoolOptions::name);
@@ -78,13 +89,7 @@ impl dunnage_pool_options {
             DUNNAGE_BACKING_HOST_NUMA_NODE => options.backing(Backing::HostNuma(Some(self.numa_node))),
             other => return Err(unknown("backing", other, "DUNNAGE_BACKING_*")),
         };
-        options = match self.handles {
-            DUNNAGE_DEFAULT => options,
-            DUNNAGE_HANDLES_AUTO => options.handles(HandlePolicy::Auto),
-            DUNNAGE_HANDLES_FABRIC => options.handles(HandlePolicy::Fabric),
-            DUNNAGE_HANDLES_FD => options.handles(HandlePolicy::Fd),
-            other => return Err(unknown("handles", other, "DUNNAGE_HANDLES_*")),
-        };
+        options = handle_policy(self.handles)?.into_iter().fold(options, PoolOptions::handles);
         options = match self.peer_access {
             DUNNAGE_DEFAULT => options,
             DUNNAGE_ON | DUNNAGE_OFF => options.peer_access(self.peer_access == DUNNAGE_ON),

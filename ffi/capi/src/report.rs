@@ -51,6 +51,10 @@ pub struct dunnage_pool_stats {
     registrations: u64,
     /// Calls that deregistered one.
     deregistrations: u64,
+    /// The bytes of chunks that were exported. They get no new buffers, and go when their last is freed.
+    exported_bytes: usize,
+    /// The bytes of all exported chunks that have gone: the most that importers can still be holding.
+    exported_bytes_released: u64,
 }
 
 /// What a pool's memory is.
@@ -136,7 +140,7 @@ pub unsafe extern "C" fn dunnage_pool_get_stats(
         OutStructs::one(out, "out")?.put(copied!(dunnage_pool_stats, handle::get(pool)?.pool.stats(),
             live_buffers live_bytes peak_live_bytes chunks reserved_bytes peak_reserved_bytes idle_bytes
             obtainable_bytes graph_bytes leased_bytes allocations chunks_created chunks_released registrations
-            deregistrations))
+            deregistrations exported_bytes exported_bytes_released))
     })
 }
 

@@ -9,7 +9,7 @@ use super::{Communicator, Nccl};
 use crate::cache::{Cache, Client, Lease, Region, Turn};
 use crate::sync::Mutex;
 use crate::sys::nccl::{WINDOW_SYMMETRIC, completed};
-use crate::sys::{Context, Current, Stream};
+use crate::sys::{Context, Current, Stream, forked};
 use crate::{Error, Result, Runtime};
 
 /// Windows by the base of their region. Each goes with that region's registration, so the cache's rules hold for
@@ -86,6 +86,15 @@ impl CommRef {
         let current = self.context().enter()?;
         self.communicator.check_ready()?;
         Ok(Entered { communicator: &self.communicator, _current: current, _turn: turn })
+    }
+}
+
+impl Drop for CommRef {
+    fn drop(&mut self) {
+        if forked() {
+            // A registrar's end takes locks.
+            std::mem::forget(self.clone());
+        }
     }
 }
 

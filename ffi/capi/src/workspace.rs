@@ -1,0 +1,206 @@
+//! A group's workspaces.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use dunnage::{Nccl, Result, Workspace, WorkspaceOptions};
+
+use crate::args::{self, Out, OutStructs, fixed_text, put_optional, unknown, versioned};
+use crate::call::{call, dunnage_status, invalid};
+use crate::group::{checked, dunnage_group, rank_of};
+use crate::handle;
+use crate::pointer::handle_types;
+use crate::registrar::dunnage_registrar;
+
+/// One rank's part of memory that a group allocated. It has the same size and offset on all ranks.
+pub struct dunnage_workspace(Mutex<Workspace<u8>>);
+
+impl dunnage_workspace {
+    fn lock(&self) -> MutexGuard<'_, Workspace<u8>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Maps the workspaces of the ranks in `peer_ranks` that this rank can reach. The list may be empty.
+pub const DUNNAGE_PEERS_LISTED: i32 = 1;
+/// Maps the workspaces of all ranks that this rank can reach.
+pub const DUNNAGE_PEERS_ALL: i32 = 2;
+
+/// Options for a workspace. Zero is the default of each. All ranks pass the same ones, but for the capacity, the lists
+/// of peers and which registrars they name.
+#[repr(C)]
+pub struct dunnage_workspace_options {
+    struct_size: usize,
+    /// What reports call it. Ranks compare labels, which catches allocations in a different order.
+    label: *const c_char,
+    /// Takes room for this many bytes at once, so that resizing up to that never moves it.
+    capacity: usize,
+    /// NCCL registrars to register it with, each until that is closed or the workspace freed.
+    registrars: *const *mut dunnage_registrar,
+    /// The length of that array.
+    registrar_count: usize,
+    /// An NCCL registrar, all of whose ranks are in the group, to make it a symmetric window of. The workspace then
+    /// holds a lease on it.
+    window: *mut dunnage_registrar,
+    /// For DUNNAGE_PEERS_LISTED.
+    peer_ranks: *const c_int,
+    /// The length of that array.
+    peer_count: usize,
+    /// One of DUNNAGE_PEERS_*; by default no peer is mapped.
+    peers: i32,
+    /// Nonzero makes it an error, not a fallback, where NCCL has no windows.
+    require_window: i32,
+    /// The same, where any rank cannot reach a peer that it asked for.
+    require_peers: i32,
+    /// The same, unless the ranks agree on fabric handles.
+    require_fabric: i32,
+}
+
+/// What a workspace is. All but its two pointers is the same on all ranks, so they can branch on it.
+#[repr(C)]
+pub struct dunnage_workspace_info {
+    struct_size: usize,
+    /// Its GPU address; NULL while it has no capacity.
+    ptr: *mut c_void,
+    /// Its size: the most that any rank asked for.
+    bytes: usize,
+    /// The bytes up to which it can be resized in place.
+    capacity: usize,
+    /// Its ncclWindow_t, which covers its capacity. All ranks have one, or none has.
+    window: *mut c_void,
+    /// The one DUNNAGE_HANDLE_TYPE_* that the ranks agreed on for it; zero for cuMemAlloc memory.
+    handle_type: u64,
+    /// Why that is not fabric; otherwise empty.
+    fabric_fallback: [c_char; 384],
+    /// The first pair of ranks of which one asked for the other and cannot reach it, and why; otherwise empty.
+    peer_fallback: [c_char; 192],
+    /// Why it has no window although one was asked for; otherwise empty.
+    window_fallback: [c_char; 128],
+}
+versioned!(dunnage_workspace_options, dunnage_workspace_info);
+
+fn nccl(registrar: *mut dunnage_registrar) -> Result<Nccl> {
+    handle::get(registrar)?.nccl().cloned()
+}
+
+unsafe fn nccls(registrars: *const *mut dunnage_registrar, count: usize) -> Result<Vec<Nccl>> {
+    args::slice(registrars, count, "registrars")?.iter().copied().map(nccl).collect()
+}
+
+impl dunnage_workspace_options {
+    unsafe fn options(&self) -> Result<WorkspaceOptions> {
+        let mut options = WorkspaceOptions::new()
+            .capacity(self.capacity)
+            .require_window(self.require_window != 0)
+            .require_peers(self.require_peers != 0)
+            .require_fabric(self.require_fabric != 0);
+        options = args::text(self.label).into_iter().fold(options, WorkspaceOptions::label);
+        options =
+            nccls(self.registrars, self.registrar_count)?.iter().fold(options, WorkspaceOptions::register);
+        if !self.window.is_null() {
+            options = options.window(&nccl(self.window)?);
+        }
+        let ranks = args::slice(self.peer_ranks, self.peer_count, "peer_ranks")?;
+        match self.peers {
+            DUNNAGE_PEERS_LISTED => {
+                Ok(options.peers(ranks.iter().copied().map(rank_of).collect::<Result<Vec<_>>>()?))
+            }
+            _ if !ranks.is_empty() => {
+                Err(invalid("`peer_ranks` would be ignored. Set `peers` to DUNNAGE_PEERS_LISTED."))
+            }
+            DUNNAGE_PEERS_ALL => Ok(options.all_peers()),
+            0 => Ok(options),
+            other => Err(unknown("peers", other, "DUNNAGE_PEERS_*")),
+        }
+    }
+}
+
+/// Collective. A workspace with as many bytes as the rank that asks for most, of unspecified contents. `ptr` gets its
+/// address, and may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_workspace_alloc(
+    group: *mut dunnage_group,
+    bytes: usize,
+    options: *const dunnage_workspace_options,
+    ptr: *mut *mut c_void,
+    out: *mut *mut dunnage_workspace,
+) -> dunnage_status {
+    call(|| {
+        let group = &handle::get(group)?.0;
+        let (out, options) = checked(group, || Ok((Out::new(out, "out")?, args::read(options)?.options()?)))?;
+        let workspace = group.alloc_with::<u8>(bytes, &options)?;
+        let address = workspace.as_ptr().cast();
+        out.put(handle::insert(dunnage_workspace(workspace.into()))?).and(put_optional(ptr, address))
+    })
+}
+
+/// Collective. Gives a workspace as many bytes as the rank that asks for most. If they fit its capacity, this is one
+/// all-gather and nothing else changes. Otherwise it moves, with room to spare, and loses its contents; its address,
+/// window and peers' addresses are then new. `ptr` gets its address, and may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_workspace_resize(
+    workspace: *mut dunnage_workspace,
+    bytes: usize,
+    ptr: *mut *mut c_void,
+) -> dunnage_status {
+    call(|| {
+        let object = handle::get(workspace)?;
+        let mut workspace = object.lock();
+        workspace.resize(bytes).and_then(|()| put_optional(ptr, workspace.as_ptr().cast()))
+    })
+}
+
+/// Collective. Registers a workspace with further NCCL registrars. Closing one undoes that.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_workspace_register(
+    workspace: *mut dunnage_workspace,
+    registrars: *const *mut dunnage_registrar,
+    count: usize,
+) -> dunnage_status {
+    call(|| {
+        let object = handle::get(workspace)?;
+        let mut workspace = object.lock();
+        let all = checked(workspace.group(), || nccls(registrars, count))?;
+        workspace.register(&Vec::from_iter(&all))
+    })
+}
+
+/// What a workspace is, and which fallbacks it took.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_workspace_get_info(
+    workspace: *mut dunnage_workspace,
+    out: *mut dunnage_workspace_info,
+) -> dunnage_status {
+    call(|| {
+        let (out, object) = (OutStructs::one(out, "out")?, handle::get(workspace)?);
+        let workspace = object.lock();
+        out.put(dunnage_workspace_info {
+            struct_size: 0,
+            ptr: workspace.as_ptr().cast(),
+            bytes: workspace.bytes(),
+            capacity: workspace.capacity(),
+            window: workspace.window().unwrap_or(0) as _,
+            handle_type: handle_types(workspace.handles()).into(),
+            fabric_fallback: fixed_text(workspace.fabric_fallback().unwrap_or_default()),
+            peer_fallback: fixed_text(workspace.peer_fallback().unwrap_or_default()),
+            window_fallback: fixed_text(workspace.window_fallback().unwrap_or_default()),
+        })
+    })
+}
+
+/// The address at which this rank reaches the workspace of `rank`, which may be itself, or DUNNAGE_ERROR_UNREACHABLE.
+/// Ordering accesses between ranks is up to you.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_workspace_peer(
+    workspace: *mut dunnage_workspace,
+    rank: c_int,
+    out: *mut *mut c_void,
+) -> dunnage_status {
+    call(|| Out::new(out, "out")?.put(handle::get(workspace)?.lock().peer(rank_of(rank)?)? as _))
+}
+
+/// Blocking. Frees this rank's part, without the other ranks. It is safe while a slower peer still has it mapped.
+#[unsafe(no_mangle)]
+pub extern "C" fn dunnage_workspace_free(workspace: *mut dunnage_workspace) -> dunnage_status {
+    call(|| handle::remove(workspace).map(drop))
+}
