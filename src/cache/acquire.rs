@@ -92,8 +92,8 @@ impl Cache {
     #[inline]
     fn hit(&self, client: &Client, address: usize, bytes: usize) -> Option<Lease> {
         let wanted = address..address.checked_add(bytes).filter(|_| bytes > 0 && not_forked().is_ok())?;
-        let mut entries = self.index.candidate(address)?.entries().take(LONGEST_WALK);
-        let lease = Lease::hold(entries.find(|entry| entry.serves(client.id, &wanted))?);
+        let entry = self.index.entry(address, LONGEST_WALK, |entry| entry.serves(client.id, &wanted))?;
+        let lease = Lease::hold(entry);
         let is_trusting = self.is_trusting();
         if !lease.entry.serves(client.id, &wanted)
             || !self.passes(lease.entry.check(), is_trusting, address).ok()?
@@ -272,6 +272,7 @@ impl Cache {
                 entry.used.store(client.tick(), Ordering::Relaxed);
                 account.entries.insert(entry);
                 record.link(entry);
+                self.index.insert(record);
                 Some(Lease::hold(entry))
             }
             None => {

@@ -9,8 +9,8 @@
 use std::ops::Range;
 use std::ptr::{from_ref, null_mut};
 
-use super::immortal::Spares;
-use super::record::Record;
+use super::immortal::{Link, Spares};
+use super::record::{Entry, Record};
 use super::state::overlap;
 use crate::sync::{AtomicPtr, AtomicU64, Ordering, fence};
 
@@ -39,12 +39,13 @@ enum Content {
     Node(&'static Node),
 }
 
-/// A pointer to a record, or to a node with its lowest bit set.
-struct Slot(AtomicPtr<()>);
+/// A pointer to a record, or to a node with its lowest bit set. Beside a record lies its newest entry, as that
+/// was when last inserted, which saves most hits the cache miss of reading the record.
+struct Slot(AtomicPtr<()>, Link<Entry>);
 
 impl Default for Slot {
     fn default() -> Self {
-        Self(AtomicPtr::new(null_mut()))
+        Self(AtomicPtr::new(null_mut()), Link::default())
     }
 }
 
@@ -67,6 +68,9 @@ impl Slot {
             Content::Record(record) => from_ref(record).cast::<()>().cast_mut(),
             Content::Node(node) => from_ref(node).cast::<()>().cast_mut().wrapping_byte_add(1),
         };
+        if let Content::Record(record) = content {
+            self.1.store(record.entries().next(), Ordering::Release);
+        }
         self.0.store(pointer, Ordering::Release);
     }
 }
@@ -105,6 +109,7 @@ impl<'a> Level<'a> {
         for (slot, start) in self.touched(range) {
             match slot.get() {
                 Content::Empty => slot.set(Content::Record(record)),
+                Content::Record(known) if std::ptr::eq(known, record) => slot.set(Content::Record(record)),
                 Content::Node(node) => self.below(node, start).insert(record, range),
                 // The newcomer is then found under the lock alone.
                 Content::Record(_) if self.shift == LEAF_SHIFT => {}
@@ -146,14 +151,37 @@ impl Index {
         Self { slots: std::array::from_fn(|_| Slot::default()), version: AtomicU64::new(0) }
     }
 
+    #[inline(always)]
+    fn leaf(&self, address: usize) -> (&Slot, Content) {
+        let mut slot = &self.slots[(address >> ROOT_SHIFT) % ROOT_SLOTS];
+        for depth in 1..=(ROOT_SHIFT - LEAF_SHIFT) / FANOUT_BITS {
+            match slot.get() {
+                Content::Node(node) => {
+                    slot = &node.0[(address >> (ROOT_SHIFT - depth * FANOUT_BITS)) % FANOUT]
+                }
+                content => return (slot, content),
+            }
+        }
+        (slot, slot.get())
+    }
+
+    /// An entry that is `wanted` among those that may cover `address`, of which it tries at most `most`.
+    #[inline(always)]
+    pub(super) fn entry(
+        &self,
+        address: usize,
+        most: usize,
+        wanted: impl Fn(&Entry) -> bool,
+    ) -> Option<&'static Entry> {
+        let (slot, Content::Record(record)) = self.leaf(address) else { return None };
+        let newest = slot.1.load(Ordering::Acquire).filter(|entry| wanted(entry));
+        newest.or_else(|| record.entries().take(most).find(|entry| wanted(entry)))
+    }
+
     /// The only record that can hold `address`. It may lie beside it.
     #[inline]
     pub(super) fn candidate(&self, address: usize) -> Option<&'static Record> {
-        let mut content = self.slots[(address >> ROOT_SHIFT) % ROOT_SLOTS].get();
-        for depth in 1..=(ROOT_SHIFT - LEAF_SHIFT) / FANOUT_BITS {
-            let Content::Node(node) = content else { break };
-            content = node.0[(address >> (ROOT_SHIFT - depth * FANOUT_BITS)) % FANOUT].get();
-        }
+        let (_, content) = self.leaf(address);
         if let Content::Record(record) = content { Some(record) } else { None }
     }
 
@@ -173,7 +201,8 @@ impl Index {
         self.version.fetch_add(1, Ordering::Release);
     }
 
-    /// The record's range is not empty, lies below [`ADDRESS_LIMIT`] and overlaps no other.
+    /// The record's range is not empty, lies below [`ADDRESS_LIMIT`] and overlaps no other. Inserting it again
+    /// notes its newest entry.
     pub(super) fn insert(&self, record: &'static Record) {
         self.change(|root| root.insert(record, &record.range()));
     }

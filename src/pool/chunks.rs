@@ -142,7 +142,7 @@ impl Inner {
     fn idle_chunks(&self, lanes: impl Iterator<Item = Arc<Lane>>) -> Vec<Idle> {
         let mut all = Vec::new();
         for lane in lanes {
-            let mut state = lane.lock();
+            let mut state = lane.lock_settled();
             state.tell_idle(&self.totals);
             let chunks = state.heap.idle_blocks().map(|block| state.heap.span(block).chunk);
             all.extend(chunks.map(|chunk| Idle { chunk, lane: lane.clone(), kept: false }));

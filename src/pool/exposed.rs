@@ -40,7 +40,7 @@ impl Inner {
     fn mark_parts(&self, chunk: Chunk) -> Vec<Span> {
         let mut marked = Vec::new();
         for lane in self.all_lanes() {
-            let mut state = lane.lock();
+            let mut state = lane.lock_settled();
             let mut free = Vec::new();
             for (block, is_free) in state.heap.blocks_of(chunk.number) {
                 let span = state.heap.span(block);

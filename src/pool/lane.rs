@@ -11,9 +11,10 @@ use rustc_hash::FxHashMap;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::Inner;
+use super::live::{Live, LiveBuffers};
 use super::options::Request;
 use super::parked::Wait;
-use super::placement::{BlockId, Heap, Span};
+use super::placement::{BlockId, Freed, Heap, Recent, Span, UNIT};
 use super::timeline::Timeline;
 use crate::sync::{Thread, unique_id};
 use crate::sys::StreamRef;
@@ -47,13 +48,6 @@ pub(super) struct Lane {
     state: SpinMutex<LaneState>,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Live {
-    pub(super) block: BlockId,
-    pub(super) has_extras: bool,
-    pub(super) bytes: usize,
-}
-
 /// What few buffers have.
 #[derive(Default)]
 pub(super) struct Extras {
@@ -80,8 +74,7 @@ pub(super) struct Totals {
 #[derive(Default)]
 pub(super) struct LaneState {
     pub(super) timeline: Timeline,
-    /// By address.
-    pub(super) live: FxHashMap<usize, Live>,
+    pub(super) live: LiveBuffers,
     pub(super) live_bytes: usize,
     /// The part of `live_bytes` that `Totals` does not have yet, and how large that may get.
     drift: isize,
@@ -91,6 +84,9 @@ pub(super) struct LaneState {
     /// This lane's part of `Totals::idle`.
     told_idle: usize,
     pub(super) extras: FxHashMap<usize, Extras>,
+    /// Free blocks that `heap` does not show. They are settled before anything but the lane's own stream, and
+    /// only its fast path, takes memory.
+    pub(super) recent: Recent,
     pub(super) heap: Heap,
 }
 
@@ -105,9 +101,17 @@ impl Lane {
         Arc::new(Self { number: unique_id(), handle, state })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(&self) -> SpinMutexGuard<'_, LaneState> {
         self.state.try_lock().unwrap_or_else(|| self.lock_contended())
+    }
+
+    /// As `lock`, with all free memory in the heap. This changes later placements, so looking alone must not do it.
+    pub(super) fn lock_settled(&self) -> SpinMutexGuard<'_, LaneState> {
+        let mut guard = self.lock();
+        let state = &mut *guard;
+        state.recent.settle(&mut state.heap);
+        guard
     }
 
     #[cold]
@@ -131,15 +135,57 @@ impl Lane {
 
 impl LaneState {
     /// Makes a buffer of a free block that fits, and returns its address.
-    #[inline]
     pub(super) fn place(&mut self, block: BlockId, request: Request, totals: &Totals) -> usize {
-        let (block, address) = self.heap.cut(block, request.need);
+        let taken = self.heap.cut(block, request.need);
+        self.admit(taken, request, totals)
+    }
+
+    /// Makes a buffer in constant time, if a block is at hand.
+    #[inline(always)]
+    pub(super) fn place_at_once(&mut self, request: Request, totals: &Totals) -> Option<usize> {
+        let need = request.need;
+        let recent = if need.alignment == 1 && !need.dedicated {
+            self.recent.take(&mut self.heap, need.units)
+        } else {
+            None
+        };
+        let taken = match recent {
+            Some(freed) => (freed.block, freed.address),
+            None => self.heap.take(need)?,
+        };
+        Some(self.admit(taken, request, totals))
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, (block, address): (BlockId, usize), request: Request, totals: &Totals) -> usize {
         let bytes = if request.counted { request.bytes } else { 0 };
-        self.live.insert(address, Live { block, has_extras: false, bytes });
+        let is_padded = request.need.dedicated || !request.counted;
+        self.live.insert(address, Live { block, has_extras: false, is_padded, bytes });
         self.allocations += u64::from(request.counted);
         self.count(bytes as isize, totals);
         self.peak_live = self.peak_live.max(totals.live.load(Relaxed) + self.drift);
         address
+    }
+
+    /// Frees an ordinary buffer of this lane for its own stream, at the stamp that `stamp` takes. Otherwise, or
+    /// if that fails, nothing changes.
+    #[inline(always)]
+    pub(super) fn free_at_once(
+        &mut self,
+        address: usize,
+        totals: &Totals,
+        stamp: impl FnOnce(&mut Timeline) -> Option<u64>,
+    ) -> bool {
+        let Some(live) = self.live.remove(&address) else { return false };
+        let Some(stamp) = (if live.has_extras || live.is_padded { None } else { stamp(&mut self.timeline) })
+        else {
+            self.live.insert(address, live);
+            return false;
+        };
+        self.count(-(live.bytes as isize), totals);
+        let freed = Freed { block: live.block, units: live.bytes.div_ceil(UNIT) as u32, address, stamp };
+        self.recent.free(&mut self.heap, freed, self.live.len());
+        true
     }
 
     /// Makes a buffer of any free block that fits.
@@ -148,8 +194,8 @@ impl LaneState {
         Some(self.place(block, request, totals))
     }
 
-    #[inline]
-    pub(super) fn count(&mut self, bytes: isize, totals: &Totals) {
+    #[inline(always)]
+    fn count(&mut self, bytes: isize, totals: &Totals) {
         self.live_bytes = self.live_bytes.wrapping_add_signed(bytes);
         self.drift += bytes;
         if self.drift.abs() > self.most_drift {

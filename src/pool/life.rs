@@ -89,7 +89,8 @@ impl Drop for Inner {
         for lane in self.all_lanes() {
             let mut state = lane.lock();
             for (address, extras) in std::mem::take(&mut state.extras) {
-                waits.push((state.heap.span(state.live[&address].block).chunk, extras.waits));
+                let chunk = state.live.get(&address).map(|live| state.heap.span(live.block).chunk);
+                waits.extend(chunk.zip(Some(extras.waits)));
             }
         }
         let held = std::mem::take(&mut self.chunks.lock().held);

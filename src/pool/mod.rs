@@ -11,6 +11,7 @@ mod extent;
 mod import;
 mod lane;
 mod life;
+mod live;
 mod options;
 mod ordering;
 mod parked;

@@ -117,6 +117,11 @@ impl AllocOptions {
         self
     }
 
+    #[inline]
+    pub(super) fn is_default(&self) -> bool {
+        matches!(self, Self { alignment: None, label: None, dedicated: false })
+    }
+
     /// `None` for an empty buffer. `least_alignment` is that of the element type.
     #[inline]
     pub(super) fn request(&self, bytes: usize, least_alignment: usize) -> Result<Option<Request>> {
@@ -159,4 +164,13 @@ pub(super) struct Request {
     pub(super) need: Need,
     /// False for room that is only being reserved.
     pub(super) counted: bool,
+}
+
+impl Request {
+    /// What the default options ask for, unless it is empty or too large.
+    #[inline(always)]
+    pub(super) fn ordinary(bytes: usize) -> Option<Self> {
+        let need = Need { units: bytes.div_ceil(UNIT) as u32, alignment: 1, dedicated: false };
+        (1..=MOST_BYTES).contains(&bytes).then_some(Self { bytes, need, counted: true })
+    }
 }

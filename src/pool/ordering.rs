@@ -1,15 +1,15 @@
 //! Allocating and freeing: plainly, in stream order, and in a capture.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Inner;
-use super::lane::{Extras, Lane};
+use super::lane::{Extras, Lane, LaneState};
 use super::options::{AllocOptions, Request};
 use super::parked::Wait;
-use super::placement::Span;
+use super::placement::{Span, UNIT};
 use super::supply::Taker;
+use super::timeline::Timeline;
 use crate::sys::{Capture, Context, CudaError, Event, StreamRef, not_forked};
 use crate::{Error, Result};
 
@@ -40,6 +40,29 @@ impl Inner {
         options: &AllocOptions,
         on: Option<On<'_>>,
     ) -> Result<usize> {
+        if let Some(On { stream, bound: Some(lane) }) = on
+            && options.is_default()
+            && alignment <= UNIT
+            && let Some(address) = self.alloc_bound(bytes, lane, stream)
+        {
+            return Ok(address);
+        }
+        self.alloc_any(bytes, alignment, options, on)
+    }
+
+    /// The usual case of `alloc_any`, without what makes that slow: options, errors and searching.
+    fn alloc_bound(&self, bytes: usize, lane: &Lane, stream: StreamRef<'_>) -> Option<usize> {
+        let request = Request::ordinary(bytes).filter(|_| stream.is_running(self.context()))?;
+        lane.lock().place_at_once(request, &self.totals)
+    }
+
+    fn alloc_any(
+        &self,
+        bytes: usize,
+        alignment: usize,
+        options: &AllocOptions,
+        on: Option<On<'_>>,
+    ) -> Result<usize> {
         not_forked()?;
         let Some(request) = options.request(bytes, alignment)? else { return Ok(0) };
         let address = match on {
@@ -56,7 +79,6 @@ impl Inner {
         Ok(address)
     }
 
-    #[inline(never)]
     fn alloc_bare(&self, request: Request, stream: StreamRef<'_>) -> Result<usize> {
         self.allocate(request, Taker::Stream(&self.lane_of(stream)?, stream))
     }
@@ -83,7 +105,7 @@ impl Inner {
 
     /// The lane that has the buffer which starts at `address`.
     pub(super) fn home_of(&self, address: usize) -> Result<Arc<Lane>> {
-        self.all_lanes().find(|lane| lane.lock().live.contains_key(&address)).ok_or_else(|| {
+        self.all_lanes().find(|lane| lane.lock().live.get(&address).is_some()).ok_or_else(|| {
             match self.buffer_at(address) {
                 Some(buffer) => Error::InteriorPointer { address, start: buffer.address },
                 None => Error::UnknownPointer { address },
@@ -143,7 +165,23 @@ impl Inner {
 
     /// If it fails, the buffer is still live.
     #[inline]
-    pub(super) fn free_on(&self, address: usize, On { stream, bound }: On<'_>) -> Result<()> {
+    pub(super) fn free_on(&self, address: usize, on: On<'_>) -> Result<()> {
+        match on.bound {
+            Some(lane) if self.free_bound(address, lane, on.stream) => Ok(()),
+            _ => self.free_any(address, on),
+        }
+    }
+
+    /// The usual case of `free_any`. False if it has done nothing.
+    fn free_bound(&self, address: usize, lane: &Lane, stream: StreamRef<'_>) -> bool {
+        !self.watchers.any()
+            && stream.is_running(self.context())
+            && self.free_at_once(lane, |state| {
+                state.free_at_once(address, &self.totals, |timeline| Some(timeline.tick()))
+            })
+    }
+
+    fn free_any(&self, address: usize, On { stream, bound }: On<'_>) -> Result<()> {
         not_forked()?;
         if address == 0 {
             return Ok(());
@@ -153,10 +191,14 @@ impl Inner {
             Err(error) => return self.free_at_exit(address, error),
         };
         self.tell_watchers(address);
-        match (capture, bound) {
-            (Capture::None, Some(lane)) => self.free_into(address, lane, stream),
-            (Capture::None, None) => self.free_bare(address, stream),
-            (capture, _) => self.free_captured(address, On { stream, bound }, capture),
+        if capture != Capture::None {
+            return self.free_captured(address, On { stream, bound }, capture);
+        }
+        let lane = bound.map_or_else(|| self.lane_of(stream), |lane| Ok(lane.clone()))?;
+        let stamp = |timeline: &mut Timeline| timeline.stamp(self.context(), stream).ok();
+        match self.free_at_once(&lane, |state| state.free_at_once(address, &self.totals, stamp)) {
+            true => Ok(()),
+            false => self.move_into(address, &lane, stream),
         }
     }
 
@@ -170,33 +212,21 @@ impl Inner {
         }
     }
 
-    #[inline(never)]
-    fn free_bare(&self, address: usize, stream: StreamRef<'_>) -> Result<()> {
-        self.free_into(address, &self.lane_of(stream)?, stream)
-    }
-
-    #[inline]
-    fn free_into(&self, address: usize, lane: &Arc<Lane>, stream: StreamRef<'_>) -> Result<()> {
-        let mut guard = lane.lock();
-        let state = &mut *guard;
-        let entry = match state.live.entry(address) {
-            Entry::Occupied(entry) if !entry.get().has_extras => entry,
-            _ => {
-                drop(guard);
-                return self.move_into(address, lane, stream);
-            }
-        };
-        let stamp = state.timeline.stamp(self.context(), stream)?;
-        let live = entry.remove();
-        state.count(-(live.bytes as isize), &self.totals);
-        state.heap.free(live.block, stamp);
-        let is_due = state.may_exceed(self.max_idle, &self.totals)
-            || (stamp % HOUSEKEEPING == 0 && self.any_leaving.load(Relaxed));
-        drop(guard);
-        if is_due {
-            self.shed(false);
+    /// Runs `free` on the lane, and if that frees something, sees to the bound on idle memory.
+    #[inline(always)]
+    fn free_at_once(&self, lane: &Lane, free: impl FnOnce(&mut LaneState) -> bool) -> bool {
+        let mut state = lane.lock();
+        if !free(&mut state) {
+            return false;
         }
-        Ok(())
+        if state.may_exceed(self.max_idle, &self.totals) {
+            drop(state);
+            self.shed(false);
+        } else if state.timeline.clock().is_multiple_of(HOUSEKEEPING) && self.any_leaving.load(Relaxed) {
+            drop(state);
+            self.release_leaving(false);
+        }
+        true
     }
 
     /// Frees a buffer that another lane has, or that has more to wait for.

@@ -159,7 +159,7 @@ impl Inner {
         let mut all = Vec::new();
         for lane in self.all_lanes() {
             let state = lane.lock();
-            all.extend(state.live.keys().filter_map(|&address| state.describe(address)));
+            all.extend(state.live.iter().filter_map(|(address, _)| state.describe(address)));
         }
         all.sort_by_key(|buffer| (buffer.chunk, buffer.offset));
         all
@@ -197,7 +197,8 @@ impl Inner {
             stats.live_bytes += state.live_bytes;
             stats.peak_live_bytes = stats.peak_live_bytes.max(state.peak_live as usize);
             stats.allocations += state.allocations;
-            free.extend(state.heap.free_blocks().map(|block| state.heap.span(block)));
+            let recent = state.recent.iter().map(|freed| freed.block);
+            free.extend(state.heap.free_blocks().chain(recent).map(|block| state.heap.span(block)));
         }
         stats.peak_live_bytes = stats.peak_live_bytes.max(stats.live_bytes);
         for parked in self.parked.lock().iter() {
@@ -256,9 +257,13 @@ impl Inner {
         for lane in self.all_lanes() {
             let state = lane.lock();
             let parts = state.heap.check_invariants();
-            assert_eq!(parts.iter().filter(|(_, free)| !free).count(), state.live.len());
-            assert_eq!(state.live.values().map(|live| live.bytes).sum::<usize>(), state.live_bytes);
-            assert_eq!(state.live.values().filter(|live| live.has_extras).count(), state.extras.len());
+            assert_eq!(
+                parts.iter().filter(|(_, free)| !free).count(),
+                state.live.len() + state.recent.iter().count()
+            );
+            assert!(state.recent.iter().all(|freed| state.heap.span(freed.block).units == freed.units));
+            assert_eq!(state.live.iter().map(|(_, live)| live.bytes).sum::<usize>(), state.live_bytes);
+            assert_eq!(state.live.iter().filter(|(_, live)| live.has_extras).count(), state.extras.len());
             assert!(parts.iter().all(|(span, free)| !free || span.stamp <= state.timeline.clock()));
             spans.extend(parts.into_iter().map(|(span, _)| span));
         }

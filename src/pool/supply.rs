@@ -47,14 +47,8 @@ impl Inner {
     #[inline]
     pub(super) fn allocate(&self, request: Request, taker: Taker<'_>) -> Result<usize> {
         let home = if let Taker::Stream(lane, _) = taker { lane } else { &self.central };
-        let mut state = home.lock();
-        match state.heap.find(request.need) {
-            Some(block) => Ok(state.place(block, request, &self.totals)),
-            None => {
-                drop(state);
-                Search { pool: self, home, request }.run(taker)
-            }
-        }
+        let address = home.lock().place_at_once(request, &self.totals);
+        address.map_or_else(|| Search { pool: self, home, request }.run(taker), Ok)
     }
 
     /// **Blocking.** Waits for every context that can use the memory, which finishes all stamps so far.
@@ -94,7 +88,7 @@ impl Inner {
 
     fn collect(&self, lane: &Lane, only_if_idle: bool) {
         let spans = {
-            let mut state = lane.lock();
+            let mut state = lane.lock_settled();
             if state.heap.free_blocks().next().is_none() {
                 return;
             }
@@ -234,14 +228,14 @@ impl Search<'_> {
 
     /// Adds spans to the home lane and tries it.
     fn place_with(&self, spans: impl IntoIterator<Item = Span>, stamp: u64) -> Option<usize> {
-        let mut state = self.home.lock();
+        let mut state = self.home.lock_settled();
         spans.into_iter().for_each(|span| state.heap.add(span.stamped(stamp)));
         state.place_anywhere(self.request, &self.pool.totals)
     }
 
     fn grow(&self, may_block: bool) -> Result<usize> {
         let span = self.pool.grow(self.need(), self.home, may_block)?;
-        let mut state = self.home.lock();
+        let mut state = self.home.lock_settled();
         state.heap.add(span);
         let block = state.heap.idle_block(span.chunk.number).expect("the chunk was just added");
         Ok(state.place(block, self.request, &self.pool.totals))
@@ -283,7 +277,7 @@ impl Search<'_> {
         let mut found = None;
         briefly(|| {
             candidates.retain(|lane| {
-                let mut state = lane.lock();
+                let mut state = lane.lock_settled();
                 let Some(block) = state.heap.search(self.need(), u64::MAX).filter(|_| found.is_none()) else {
                     return false;
                 };
@@ -309,7 +303,7 @@ impl Search<'_> {
         let (pool, context) = (self.pool, self.pool.context());
         // Each span is taken only once the wait for it is queued, and our next event comes after that wait.
         let adopt = |spans: Vec<Span>| -> Result<Option<usize>> {
-            let mut state = self.home.lock();
+            let mut state = self.home.lock_settled();
             let stamp = state.timeline.stamp(context, stream);
             let fallback = state.timeline.clock() + 1;
             if stamp.is_err() {
@@ -324,7 +318,7 @@ impl Search<'_> {
         others.retain(|lane| !Arc::ptr_eq(lane, self.home));
         for take_all in [false, true] {
             for lane in &others {
-                let mut state = lane.lock();
+                let mut state = lane.lock_settled();
                 let stamp = match state.heap.search(self.need(), u64::MAX) {
                     Some(block) if !take_all => Some(state.heap.span(block).stamp),
                     _ if take_all => state.heap.free_blocks().map(|block| state.heap.span(block).stamp).max(),

@@ -141,10 +141,15 @@ impl Context {
         self.0.ended.store(true, Ordering::Relaxed);
     }
 
+    #[inline]
+    pub(super) fn has_ended(&self) -> bool {
+        self.0.ended.load(Ordering::Relaxed)
+    }
+
     /// As `check`, for the ends that a hook saw. It calls no driver.
     #[inline]
     pub(super) fn not_ended(&self) -> Result<()> {
-        match self.0.ended.load(Ordering::Relaxed) {
+        match self.has_ended() {
             true => Err(Error::ContextLost { ordinal: self.ordinal() }),
             false => Ok(()),
         }

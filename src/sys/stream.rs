@@ -107,6 +107,16 @@ impl StreamRef<'_> {
         })
     }
 
+    /// True only if `capture` would give `Capture::None`. It is cheaper, as it makes no error.
+    #[inline(always)]
+    pub(crate) fn is_running(self, context: &Context) -> bool {
+        !self.raw.is_default()
+            && !super::forked()
+            && !context.has_ended()
+            // SAFETY: the stream is live while it is borrowed.
+            && matches!(unsafe { context.cuda().capture_status(self.raw) }, Ok(abi::CAPTURE_NONE))
+    }
+
     /// The capture that this stream is part of. Calls on it may use `on_graph_death`.
     pub(crate) fn capture_info(self, context: &Context) -> Result<Option<CaptureInfo>> {
         // SAFETY: the stream is live while it is borrowed.

@@ -6,6 +6,7 @@
 #![deny(clippy::unwrap_used)]
 
 mod classes;
+mod recent;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -13,6 +14,7 @@ mod transfer;
 use std::collections::BTreeMap;
 
 use classes::Classes;
+pub(super) use recent::{Freed, Recent};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -150,7 +152,7 @@ impl Heap {
     const TRIES: usize = 4;
 
     /// A block that fits, in constant time. It may overlook one that fits only just.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, need: Need) -> Option<BlockId> {
         let class = classes::class_of(need.units);
         if let Some(id) = self.members(class).take(Self::TRIES).find(|&id| self.block(id).fits(need)) {
@@ -169,8 +171,13 @@ impl Heap {
         })
     }
 
+    /// `find` and `cut` in one.
+    pub(super) fn take(&mut self, need: Need) -> Option<(BlockId, usize)> {
+        Some(self.cut(self.find(need)?, need))
+    }
+
     /// Takes a buffer out of a free block that fits. Returns the buffer's block, and its offset from `base`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn cut(&mut self, mut id: BlockId, need: Need) -> (BlockId, usize) {
         self.unlist(id);
         if !need.dedicated {
@@ -191,7 +198,6 @@ impl Heap {
     }
 
     /// Frees a taken block, and joins it with its free neighbours.
-    #[inline]
     pub(super) fn free(&mut self, mut id: BlockId, stamp: u64) {
         let block = self.block_mut(id);
         block.stamp = stamp;
@@ -261,7 +267,7 @@ impl Heap {
             .flat_map(|class| self.members(class))
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&mut self, block: Block) -> BlockId {
         let id = self.unused;
         match self.blocks.get_mut(id as usize) {
@@ -284,7 +290,7 @@ impl Heap {
     }
 
     /// Shortens an unlisted block to `units`, and returns the rest, which is like it.
-    #[inline]
+    #[inline(always)]
     fn split(&mut self, id: BlockId, units: u32) -> BlockId {
         let block = *self.block(id);
         let rest = self.store(Block {
@@ -302,7 +308,7 @@ impl Heap {
     }
 
     /// Lets an unlisted block swallow the unlisted one after it.
-    #[inline]
+    #[inline(always)]
     fn join(&mut self, id: BlockId, next: BlockId) {
         let Block { units, stamp, after, .. } = *self.block(next);
         let block = self.block_mut(id);
@@ -313,7 +319,7 @@ impl Heap {
         self.discard(next);
     }
 
-    #[inline]
+    #[inline(always)]
     fn list(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         let class = classes::class_of(block.units);
@@ -328,7 +334,7 @@ impl Heap {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlist(&mut self, id: BlockId) {
         let block = *self.block(id);
         if block.is_whole() {
