@@ -63,7 +63,6 @@ impl Drop for Shared {
 impl Runtime {
     /// The process's default runtime, on the installed driver and with the environment's [`Settings`]. It is never
     /// dropped.
-    #[inline]
     pub fn system() -> Result<&'static Self> {
         static SYSTEM: OnceLock<Runtime> = OnceLock::new();
         not_forked()?;

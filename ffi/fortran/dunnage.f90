@@ -495,6 +495,14 @@ module dunnage
       integer(c_int32_t) :: dunnage_free_async
     end function
 
+    function dunnage_pool_free_async(pool, ptr, stream) bind(c)
+      import
+      type(c_ptr), value :: pool
+      type(c_ptr), value :: ptr
+      type(c_ptr), value :: stream
+      integer(c_int32_t) :: dunnage_pool_free_async
+    end function
+
     function dunnage_mark_used(ptr, stream) bind(c)
       import
       type(c_ptr), value :: ptr

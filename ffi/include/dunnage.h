@@ -783,6 +783,9 @@ dunnage_status dunnage_alloc_async_with(struct dunnage_pool *pool,
 // Frees a buffer after the work queued on `stream` so far, without waiting. The stream may be destroyed at once.
 dunnage_status dunnage_free_async(void *ptr, void *stream);
 
+// As dunnage_free_async, for a caller that knows the buffer's pool. It saves looking that up.
+dunnage_status dunnage_pool_free_async(struct dunnage_pool *pool, void *ptr, void *stream);
+
 // Says that a further stream uses a buffer, so that it is not reused too early. For a bound stream this covers all
 // work up to the free; for any other, the work queued so far.
 dunnage_status dunnage_mark_used(void *ptr, void *stream);

@@ -250,6 +250,9 @@ private:
 class memory_resource {
 public:
     explicit memory_resource(pool from) noexcept : pool_(std::move(from)) {}
+    // Written out, as nvcc warns when CCCL reaches an implicit one from code that is also for the device.
+    memory_resource(const memory_resource &other) noexcept : pool_(other.pool_) {}
+    memory_resource &operator=(const memory_resource &) = default;
 
     template <class Stream, class = decltype(std::declval<Stream>().get())>
     void *allocate(Stream stream, std::size_t bytes, std::size_t alignment = 256) {
@@ -261,7 +264,7 @@ public:
 
     template <class Stream, class = decltype(std::declval<Stream>().get())>
     void deallocate(Stream stream, void *ptr, std::size_t, std::size_t = 256) noexcept {
-        dunnage_free_async(ptr, stream.get());
+        dunnage_pool_free_async(pool_.get(), ptr, stream.get());
     }
 
     void *allocate_sync(std::size_t bytes, std::size_t alignment = 256) {

@@ -36,7 +36,12 @@ pub(super) struct Slot {
     position: u32,
 }
 
+#[inline]
 fn slot_at(shard: usize, position: usize) -> Option<&'static Slot> {
+    // A thread with few leases stays in the first block, and its tokens are redeemed without the arithmetic below.
+    if position < FIRST_BLOCK {
+        return TABLE.get(shard)?[0].get()?.get(position);
+    }
     let block = (position / FIRST_BLOCK + 1).ilog2() as usize;
     TABLE.get(shard)?.get(block)?.get()?.get(position - first_position(block))
 }

@@ -23,6 +23,9 @@ use libloading::Library;
 
 const RUST: &str = "Rust";
 const C: &str = "C";
+/// Frees that find the pool from the address.
+const RUST_UNNAMED: &str = "Rust, pool_of";
+const C_UNNAMED: &str = "C, dunnage_free_async";
 const LIVE: usize = 1000;
 const REGION: usize = 2 * MIB;
 const SLICE: usize = 4096;
@@ -63,6 +66,7 @@ api! {
     alloc_with(usize, usize, *const [usize; 4], *mut usize);
     alloc_async(usize, usize, usize, *mut usize);
     free_async(usize, usize);
+    pool_free_async(usize, usize, usize);
     stream_bind(usize, usize, *mut usize);
     stream_alloc(usize, usize, *mut usize);
     stream_free(usize, usize);
@@ -151,7 +155,7 @@ fn allocation(options: &Options, api: &Api, device: &Device, bound: bool, thread
                     Ok(unsafe { rust_pool.free_raw_on(address, on) }?)
                 }))
             }),
-            Contender::new(C, threads, |_| {
+            Contender::new(C_UNNAMED, threads, |_| {
                 let raw = stream()?.as_stream().raw().0;
                 let alloc =
                     move |bytes| api.output(|out| unsafe { (api.alloc_async)(c_pool, bytes, raw, out) });
@@ -159,11 +163,37 @@ fn allocation(options: &Options, api: &Api, device: &Device, bound: bool, thread
                     api.check(unsafe { (api.free_async)(address, raw) })
                 }))
             }),
+            Contender::new(RUST_UNNAMED, threads, |_| {
+                let (on, runtime) = (stream()?.as_stream(), device.runtime());
+                let alloc = move |bytes| Ok(rust_pool.alloc_raw_on(bytes, on)?);
+                Ok(churn(device, script, alloc, move |address| match address {
+                    0 => Ok(()),
+                    _ => Ok(unsafe { runtime.pool_of(address)?.free_raw_on(address, on) }?),
+                }))
+            }),
+            Contender::new(C, threads, |_| {
+                let raw = stream()?.as_stream().raw().0;
+                let alloc =
+                    move |bytes| api.output(|out| unsafe { (api.alloc_async)(c_pool, bytes, raw, out) });
+                Ok(churn(device, script, alloc, move |address| {
+                    api.check(unsafe { (api.pool_free_async)(c_pool, address, raw) })
+                }))
+            }),
         ],
     };
     let sort = if bound { "bound streams" } else { "bare handles" };
     let mut table =
         race(format!("ns per allocate + free on {sort}, {threads} thread(s)"), device, work, 2.0, sides)?;
+    if !bound {
+        for rust in [RUST_UNNAMED, RUST] {
+            let excess = table.excess(C_UNNAMED, rust).map(|ns| ns / 2.0);
+            table.compare(
+                format!("ns more per call in `{C_UNNAMED}` than in `{rust}`"),
+                excess,
+                Bound::AtMost(10.0),
+            );
+        }
+    }
     table.withhold_if_simulated();
     Ok(table)
 }

@@ -96,6 +96,16 @@ pub unsafe extern "C" fn dunnage_free_async(ptr: *mut c_void, stream: *mut c_voi
     call(|| in_pool_of(ptr, |pool, address| pool.free_raw_on(address, args::stream(stream))))
 }
 
+/// As dunnage_free_async, for a caller that knows the buffer's pool. It saves looking that up.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dunnage_pool_free_async(
+    pool: *mut dunnage_pool,
+    ptr: *mut c_void,
+    stream: *mut c_void,
+) -> dunnage_status {
+    call(|| handle::peek(pool)?.pool.free_raw_on(ptr as usize, args::stream(stream)))
+}
+
 /// Says that a further stream uses a buffer, so that it is not reused too early. For a bound stream this covers all
 /// work up to the free; for any other, the work queued so far.
 #[unsafe(no_mangle)]

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::cell::UnsafeCell;
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
 use dunnage::{Device, Error, Result, Runtime};
 
@@ -50,8 +51,13 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 /// The runtime behind every C call.
 #[inline]
 pub(crate) fn runtime() -> Result<&'static Runtime> {
-    crate::log::start()?;
-    Runtime::system()
+    static STARTED: OnceLock<&Runtime> = OnceLock::new();
+    #[cold]
+    fn start() -> Result<&'static Runtime> {
+        crate::log::start()?;
+        Runtime::system().map(|runtime| *STARTED.get_or_init(|| runtime))
+    }
+    STARTED.get().map_or_else(start, |runtime| Ok(runtime))
 }
 
 /// A device with its primary context.

@@ -2,8 +2,9 @@
 //!
 //! An object is a `pub struct dunnage_thing` without `repr(C)`, which the header declares as opaque.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -21,11 +22,14 @@ const SERIALS: usize = (1 << 56) / SLOTS;
 struct Slot {
     /// The handle of the object, or zero.
     handle: AtomicUsize,
+    /// The object's type and address, so that `peek` makes no virtual call. They are written as `object` is.
+    sort: UnsafeCell<MaybeUninit<TypeId>>,
+    address: UnsafeCell<*const ()>,
     /// Written under `BOOK`, and only while `handle` is zero.
     object: UnsafeCell<Option<Arc<dyn Any + Send + Sync>>>,
 }
 
-// SAFETY: `object` is read under `BOOK`, or by `peek`, whose caller rules out a removal.
+// SAFETY: the cells are read under `BOOK`, or by `peek`, whose caller rules out a removal.
 unsafe impl Sync for Slot {}
 
 struct Book {
@@ -33,8 +37,15 @@ struct Book {
     issued: usize,
 }
 
-static TABLE: [Slot; SLOTS] =
-    [const { Slot { handle: AtomicUsize::new(0), object: UnsafeCell::new(None) } }; SLOTS];
+// All zero, so that it takes no room in the file.
+static TABLE: [Slot; SLOTS] = [const {
+    Slot {
+        handle: AtomicUsize::new(0),
+        sort: UnsafeCell::new(MaybeUninit::zeroed()),
+        object: UnsafeCell::new(None),
+        address: UnsafeCell::new(std::ptr::null()),
+    }
+}; SLOTS];
 /// No other lock is taken and no object is dropped under it.
 static BOOK: Mutex<Book> = Mutex::new(Book { taken: Slab::new(), issued: 0 });
 
@@ -52,9 +63,14 @@ pub(crate) fn insert<T: Any + Send + Sync>(object: T) -> Result<*mut T> {
     book.issued += 1;
     let position = book.taken.insert(());
     let handle = MARK + book.issued % SERIALS * SLOTS + position;
+    let (slot, object) = (&TABLE[position], Arc::new(object));
     // SAFETY: we hold the book, and the slot has no handle.
-    unsafe { *TABLE[position].object.get() = Some(Arc::new(object)) };
-    TABLE[position].handle.store(handle, Ordering::Release);
+    unsafe {
+        (*slot.sort.get()).write(TypeId::of::<T>());
+        *slot.address.get() = Arc::as_ptr(&object).cast();
+        *slot.object.get() = Some(object);
+    }
+    slot.handle.store(handle, Ordering::Release);
     Ok(std::ptr::without_provenance_mut(handle))
 }
 
@@ -68,8 +84,10 @@ pub(crate) unsafe fn peek<'a, T: Any>(handle: *const T) -> Result<&'a T> {
     if handle.is_null() || slot.handle.load(Ordering::Acquire) != handle.addr() {
         return Err(refusal(handle, false));
     }
-    let object = (*slot.object.get()).as_deref().and_then(|object| object.downcast_ref());
-    object.ok_or_else(|| refusal(handle, true))
+    if (*slot.sort.get()).assume_init() != TypeId::of::<T>() {
+        return Err(refusal(handle, true));
+    }
+    Ok(&*(*slot.address.get()).cast())
 }
 
 /// The object, which stays alive even if another thread closes the handle.

@@ -52,7 +52,6 @@ fn number(level: Level) -> i32 {
 
 /// Reads the settings and takes over events and panic messages, once. Both belong to this library's own copy of
 /// the Rust runtime, so a Rust program that loads it keeps its own.
-#[inline]
 pub(crate) fn start() -> Result<()> {
     static STARTED: OnceLock<()> = OnceLock::new();
     if STARTED.get().is_none() {

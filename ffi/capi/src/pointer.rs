@@ -109,6 +109,7 @@ pub(crate) fn handle_types(types: HandleTypes) -> u32 {
         + u32::from(types.legacy_ipc) * DUNNAGE_HANDLE_TYPE_LEGACY_IPC
 }
 
+#[inline]
 pub(crate) fn memory_kind(kind: MemoryKind) -> i32 {
     match kind {
         MemoryKind::Host => DUNNAGE_MEMORY_HOST,

@@ -154,7 +154,8 @@ static void *churn(void *pool) {
         OK(dunnage_stream_unbind(bound));
         OK(dunnage_pool_create(0, NULL, &own));
         OK(dunnage_alloc_async(own, 1, stream, &a));
-        OK(dunnage_free_async(a, stream));
+        FAILS(dunnage_pool_free_async(pool, a, stream), DUNNAGE_ERROR_UNKNOWN_POINTER, "of this pool");
+        OK(round % 2 ? dunnage_free_async(a, stream) : dunnage_pool_free_async(own, a, stream));
         OK(dunnage_pool_destroy(own));
     }
     OK(cuStreamDestroy(stream));
