@@ -150,6 +150,14 @@ fn dma_buf_takes_whole_pages(rig: &Rig) {
     let supported = cuda.device_attribute(0, abi::ATTRIBUTE_DMA_BUF).unwrap() != 0;
     facts.equal("a whole mapping", cuda.dma_buf(vmm.address, PAGE).is_ok(), supported);
     facts.holds("an odd range is refused", cuda.dma_buf(vmm.address + 8, 100).is_err());
+    let small = cuda.alloc(1000).unwrap();
+    facts.equal(
+        "the GPU page of a small allocation",
+        cuda.dma_buf(small & !0xffff, 64 << 10).is_ok(),
+        supported,
+    );
+    // SAFETY: the allocation is ours, and no work uses it.
+    unsafe { cuda.free(small) }.unwrap();
 }
 
 fn host_numa_memory_is_open_to_the_cpu(rig: &Rig) {

@@ -238,9 +238,12 @@ impl State {
         self.current()?;
         require(self.profile.dma_buf, E::NOT_SUPPORTED)?;
         require(bytes > 0 && (address | bytes).is_multiple_of(4096), E::INVALID_VALUE)?;
+        // Small allocations share pages: something must be live in the first, and the rest be of the same memory.
         let region =
-            self.memory.region(address).filter(|region| region.on_device() && !region.kind.in_place());
-        let region = region.filter(|region| bytes <= region.range().end - address);
-        self.descriptor(&region.and_then(|region| region.physical.as_ref()).ok_or(E::INVALID_VALUE)?.0)
+            (0..4096).step_by(512).find_map(|offset| self.memory.region(address.checked_add(offset)?));
+        let region = region.filter(|region| region.on_device() && !region.kind.in_place());
+        let (physical, start) = region.and_then(|region| region.physical.as_ref()).ok_or(E::INVALID_VALUE)?;
+        require(bytes <= start + physical.bytes - address, E::INVALID_VALUE)?;
+        self.descriptor(physical)
     }
 }
