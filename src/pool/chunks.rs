@@ -39,6 +39,9 @@ pub(super) struct Chunks {
     peak_serving: usize,
     /// Chunks that other threads are creating or releasing.
     pub(super) in_flight: usize,
+    /// Searches for memory that are under way, and those that have ended.
+    pub(super) searching: usize,
+    pub(super) searches: u64,
     pub(super) created: u64,
     pub(super) released: u64,
     pub(super) released_exposed_bytes: u64,

@@ -3,6 +3,7 @@
 //! In order: the stream's own blocks, blocks known to be finished, growth, and only then waiting. Waiting comes
 //! last because a late event also covers NCCL kernels queued after the free, and can close a cycle between ranks.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,11 @@ use crate::{Error, ErrorKind, Result};
 
 /// The least that a stream takes from the central lane, so that small buffers rarely need it.
 const REFILL: u32 = (GRANULE / UNIT) as u32;
+
+/// How often a search that other threads disturbed is made again, and how many pauses it waits for one of theirs.
+const RETRIES: usize = 64;
+const PAUSES: usize = 5000;
+const PAUSE: Duration = Duration::from_micros(100);
 
 /// Tries a few times. An event on an idle stream takes some microseconds to finish, and growth takes hundreds.
 pub(super) fn briefly(mut is_done: impl FnMut() -> bool) -> bool {
@@ -40,6 +46,8 @@ struct Search<'a> {
     pool: &'a Inner,
     home: &'a Arc<Lane>,
     request: Request,
+    /// The pool's traffic when memory was found short, before everything was looked through once more.
+    traffic: Cell<u64>,
 }
 
 impl Inner {
@@ -48,7 +56,7 @@ impl Inner {
     pub(super) fn allocate(&self, request: Request, taker: Taker<'_>) -> Result<usize> {
         let home = if let Taker::Stream(lane, _) = taker { lane } else { &self.central };
         let address = home.lock().place_at_once(request, &self.totals);
-        address.map_or_else(|| Search { pool: self, home, request }.run(taker), Ok)
+        address.map_or_else(|| Search { pool: self, home, request, traffic: Cell::new(0) }.run(taker), Ok)
     }
 
     /// **Blocking.** Waits for every context that can use the memory, which finishes all stamps so far.
@@ -77,6 +85,12 @@ impl Inner {
         let pools = self.device.runtime.pools();
         let mut neighbours = pools.iter().filter(|pool| pool.context().raw() == self.context().raw());
         neighbours.try_for_each(|pool| pool.synchronize())
+    }
+
+    /// Rises with every allocation, and at the end of every search.
+    fn traffic(&self) -> u64 {
+        let allocations: u64 = self.all_lanes().map(|lane| lane.lock().allocations).sum();
+        allocations + self.chunks.lock().searches
     }
 
     /// Moves every block that is known to be finished to the central lane.
@@ -118,26 +132,51 @@ impl Search<'_> {
         let pool = self.pool;
         pool.context().check()?;
         self.refuse_the_hopeless()?;
+        let may_wait = Thread::current().may_wait() && !matches!(taker, Taker::Capture);
+        let mut retries = 0..RETRIES;
         loop {
-            let activity = || {
-                let chunks = pool.chunks.lock();
+            let created = {
+                let mut chunks = pool.chunks.lock();
+                chunks.searching += 1;
+                chunks.created
+            };
+            let result = self.attempt(taker);
+            let (now, in_flight) = {
+                let mut chunks = pool.chunks.lock();
+                chunks.searching -= 1;
+                chunks.searches += 1;
                 (chunks.created, chunks.in_flight)
             };
-            let (created, _) = activity();
-            let error = match self.attempt(taker) {
+            let error = match result {
                 Err(error) if error.is_shortage() => error,
                 result => return result,
             };
             // The memory may be in a chunk that another thread is just adding or releasing.
-            match activity() {
-                (_, 1..) if Thread::current().may_wait() && !matches!(taker, Taker::Capture) => {
-                    std::thread::sleep(Duration::from_micros(100));
-                }
-                (now, 0) if now != created => {}
+            match in_flight {
+                1.. if may_wait => std::thread::sleep(PAUSE),
+                0 if now != created => {}
+                _ if retries.next().is_some() && self.was_disturbed(may_wait) => {}
                 _ if error.kind() == ErrorKind::OutOfMemory => return Err(self.out_of_memory()),
                 _ => return Err(error),
             }
         }
+    }
+
+    /// Whether other threads may have moved free memory past a search that has just failed. One that is still
+    /// searching may be carrying some between lanes, so it is waited for, but not for good: it may be waiting too.
+    fn was_disturbed(&self, may_wait: bool) -> bool {
+        for _ in 0..PAUSES {
+            let is_alone = self.pool.chunks.lock().searching == 0;
+            // The end of our own search counts as one.
+            if self.pool.traffic() != self.traffic.get() + 1 {
+                return true;
+            }
+            if is_alone || !may_wait {
+                break;
+            }
+            std::thread::sleep(PAUSE);
+        }
+        false
     }
 
     fn out_of_memory(&self) -> Error {
@@ -169,6 +208,7 @@ impl Search<'_> {
         };
         tracing::debug!(pool = pool.id, %shortage, "taking memory back");
         let may_block = !matches!(taker, Taker::Capture);
+        self.traffic.set(pool.traffic());
         pool.recall_leaving();
         pool.collect_all();
         if let Some(address) = self.at_hand() {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use dunnage::sim::{Profile, Sim};
 use dunnage::sys::Stream;
 use dunnage::{
-    AllocOptions, Buffer, ErrorKind, Nccl, NcclOptions, PointerInfo, Pool, Register, Registrar,
+    AllocOptions, Buffer, ErrorKind, Nccl, NcclOptions, PointerInfo, Pool, PoolOptions, Register, Registrar,
     RegistrarOptions, Runtime,
 };
 
@@ -89,4 +89,22 @@ fn a_communicator_gets_no_second_registrar_while_a_lease_of_the_first_lives() {
     drop(lease);
     assert_eq!(sim.nccl_records(comm), []);
     registrar().unwrap();
+}
+
+/// Each thread holds at most one chunk, and takes it from another stream nearly every time.
+#[test]
+fn threads_at_the_limit_are_not_refused_memory_that_is_on_its_way() {
+    const THREADS: usize = 3;
+    let (sim, _, pool) = machine();
+    let options = PoolOptions::new().limit(THREADS * 2 * MIB).chunk_bytes(2 * MIB).max_idle(usize::MAX);
+    let pool = Pool::with_options(pool.device(), options).unwrap();
+    let churn = || {
+        let streams = [(); 2].map(|()| Stream::new(pool.device().context()).unwrap());
+        for stream in streams.iter().cycle().take(1000) {
+            let buffer = pool.alloc_on::<u8>(2 * MIB, stream).unwrap();
+            sim.stall(stream.raw()).unwrap();
+            buffer.free_on(stream).unwrap();
+        }
+    };
+    std::thread::scope(|scope| (0..THREADS).for_each(|_| _ = scope.spawn(churn)));
 }
