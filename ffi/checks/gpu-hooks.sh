@@ -9,8 +9,8 @@ export LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$toolkit/lib64:$toolkit/extras/CUPTI/lib
 
 builds=()
 for form in static:legacy shared:per-thread; do
-    nvcc -arch=native -cudart "${form%:*}" -default-stream "${form#*:}" -I"$DUNNAGE_PREFIX/include" -Iffi/checks/support \
-        $from/runtime.cu -L"$DUNNAGE_PREFIX/lib" -ldunnage -lcuda -o "$out/${form%:*}" & builds+=($!)
+    nvcc -arch=native -cudart "${form%:*}" -default-stream "${form#*:}" -I"$DUNNAGE_PREFIX/include" \
+        -Iffi/checks/support $from/runtime.cu -L"$DUNNAGE_PREFIX/lib" -ldunnage -lcuda -o "$out/${form%:*}" & builds+=($!)
 done
 for build in "${builds[@]}"; do wait "$build"; done
 for runtime in static shared; do

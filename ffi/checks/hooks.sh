@@ -43,5 +43,6 @@ build_c profiler $from/profiler.c
 on_sim "$out/profiler" "$out/libcupti.so.13"
 
 needs mpirun
-OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo \
-    on_sim mpirun -np 2 "${run[@]}" "$out/frees" preload "$out/plugin.so"
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+export OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo
+on_sim mpirun -np 2 "${run[@]}" "$out/frees" preload "$out/plugin.so"

@@ -14,8 +14,9 @@ int cuGetProcAddress_v2(const char *name, void **out, int version, size_t flags,
     const char *suffix = !strcmp(name, "cuMemFree") && version >= 3020 ? "_v2" : flags == 2 ? "_ptsz" : "";
     *out = NULL;
     *status = 42;
-#define FIND(function, kind) \
-    if (!strncmp(#function, name, strlen(name)) && !strcmp(&#function[0] + strlen(name), suffix)) *out = __extension__(void *) function;
+#define FIND(function, kind)                                                                      \
+    if (!strncmp(#function, name, strlen(name)) && !strcmp(&#function[0] + strlen(name), suffix)) \
+        *out = __extension__(void *) function;
     FUNCTIONS(FIND) FIND(cuOther, 0)
     return *out ? 0 : 500;
 }

@@ -72,7 +72,8 @@ static void exactly_the_dead_go(void) {
 
 static void asynchronous_frees_stay_so(void) {
     free_async_fn per_thread;
-    OK(cuGetProcAddress("cuMemFreeAsync", (void **)&per_thread, 12000, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, NULL));
+    cuuint64_t flags = CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
+    OK(cuGetProcAddress("cuMemFreeAsync", (void **)&per_thread, 12000, flags, NULL));
     for (int form = 0; form < 2; form++) {
         CUstream stream = form ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
         CUdeviceptr address;
@@ -178,7 +179,10 @@ static void no_deadlock_with_the_loader(char *plugin) {
 static void a_forked_child_evicts_nothing(void) {
     int status;
     pid_t child = fork();
-    if (child == 0) _exit(cuMemFree(left_for_exit) != CUDA_SUCCESS && live == 1 && dunnage_sim_count("calls_after_fork") == 1 ? 0 : 1);
+    if (child == 0) {
+        CHECK(cuMemFree(left_for_exit) != CUDA_SUCCESS && live == 1 && dunnage_sim_count("calls_after_fork") == 1);
+        _exit(0);
+    }
     CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 

@@ -54,7 +54,8 @@ int main(int argc, char **argv) {
 
     void *user = dlopen(argv[1], RTLD_NOW | RTLD_LOCAL), *found;
     CHECK(user);
-    for (int i = 0; i < 4; i++) CHECK(FIND(int (*)(const void *), RTLD_DEFAULT, "dunnage_hooks_subscribe_v1")(&subscribers[i % 2]) == 0);
+    for (int i = 0; i < 4; i++)
+        CHECK(FIND(int (*)(const void *), RTLD_DEFAULT, "dunnage_hooks_subscribe_v1")(&subscribers[i % 2]) == 0);
     CHECK(!FIND(const char *(*)(void), RTLD_DEFAULT, "dunnage_hooks_gap_v1")());
 #define TOLD(name, kind)                                     \
     is_told(FIND(function, user, #name), kind, 123);         \
@@ -62,7 +63,8 @@ int main(int argc, char **argv) {
     is_told(FIND(function, user, "call_" #name), kind, 1123);
     FUNCTIONS(TOLD)
 
-    int (*fetch)(const char *, void **, int, size_t, int *) = __extension__(__typeof__(fetch)) dlsym(user, "cuGetProcAddress_v2");
+    int (*fetch)(const char *, void **, int, size_t, int *);
+    fetch = FIND(__typeof__(fetch), user, "cuGetProcAddress_v2");
     int status = 0;
     CHECK(fetch("cuMemFree", &found, 12000, 0, &status) == 0 && status == 42);
     is_told(__extension__(function) found, 1, 123);

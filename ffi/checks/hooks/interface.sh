@@ -3,7 +3,8 @@ check_interface() {
     local from=ffi/checks/hooks to=$DUNNAGE_SCRATCH/interface-${CC:-cc} cc=("${CC:-cc}" -std=c99 "${WARNINGS[@]}")
     mkdir -p "$to"
     "${cc[@]}" -shared -fPIC $from/fake_driver.c -Wl,-soname,libcuda.so.1,-Bsymbolic -o "$to/libcuda.so.1"
-    "${cc[@]}" -shared -fPIC -DCALLER $from/interface.c "$to/libcuda.so.1" -Wl,-rpath,"$to",--disable-new-dtags -o "$to/user.so"
+    "${cc[@]}" -shared -fPIC -DCALLER $from/interface.c "$to/libcuda.so.1" \
+        -Wl,-rpath,"$to",--disable-new-dtags -o "$to/user.so"
     "${cc[@]}" -shared -fPIC $from/neighbour.c -ldl -o "$to/neighbour.so"
     "${cc[@]}" $from/interface.c -ldl -o "$to/interface"
     local order

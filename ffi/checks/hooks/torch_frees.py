@@ -11,7 +11,9 @@ import torch
 
 BYTES = 256 << 20
 POINTER, SIZE = ctypes.c_void_p, ctypes.c_size_t
-REGISTER = ctypes.CFUNCTYPE(ctypes.c_int, POINTER, POINTER, SIZE, ctypes.POINTER(POINTER))
+REGISTER = ctypes.CFUNCTYPE(
+    ctypes.c_int, POINTER, POINTER, SIZE, ctypes.POINTER(POINTER)
+)
 DEREGISTER = ctypes.CFUNCTYPE(None, POINTER, POINTER, SIZE, POINTER)
 DMA_BUF = 1
 
@@ -33,8 +35,13 @@ def main(library: str, source: str) -> None:
 
     def register(_user: int, base: int, size: int, _handle: object) -> int:
         physical, fd = ctypes.c_uint64(0), ctypes.c_int(-1)
-        if driver.cuMemRetainAllocationHandle(ctypes.byref(physical), POINTER(base)) != 0:
-            driver.cuMemGetHandleForAddressRange(ctypes.byref(fd), POINTER(base), SIZE(size), DMA_BUF, SIZE(0))
+        if (
+            driver.cuMemRetainAllocationHandle(ctypes.byref(physical), POINTER(base))
+            != 0
+        ):
+            driver.cuMemGetHandleForAddressRange(
+                ctypes.byref(fd), POINTER(base), SIZE(size), DMA_BUF, SIZE(0)
+            )
         live[base] = (size, physical, fd)
         return 0
 
@@ -49,15 +56,26 @@ def main(library: str, source: str) -> None:
         ok(dunnage.dunnage_hooks_use_cupti())
     if source != "none":
         ok(dunnage.dunnage_hooks_trust(0))
-    ops, registrar = Ops(ctypes.sizeof(Ops), REGISTER(register), DEREGISTER(deregister)), POINTER()
-    ok(dunnage.dunnage_registrar_custom(ctypes.byref(ops), None, ctypes.byref(registrar)))
+    ops, registrar = (
+        Ops(ctypes.sizeof(Ops), REGISTER(register), DEREGISTER(deregister)),
+        POINTER(),
+    )
+    ok(
+        dunnage.dunnage_registrar_custom(
+            ctypes.byref(ops), None, ctypes.byref(registrar)
+        )
+    )
 
     torch.cuda.empty_cache()
     before = torch.cuda.mem_get_info()[0]
     tensor = torch.empty(BYTES, dtype=torch.uint8, device="cuda")
     lease = (ctypes.c_uint64 * 8)()
     for offset in range(0, BYTES, 2 << 20):
-        ok(dunnage.dunnage_acquire(registrar, POINTER(tensor.data_ptr() + offset), SIZE(1), lease))
+        ok(
+            dunnage.dunnage_acquire(
+                registrar, POINTER(tensor.data_ptr() + offset), SIZE(1), lease
+            )
+        )
         ok(dunnage.dunnage_release(lease))
     regions = len(live)
     assert sum(size for size, _, _ in live.values()) >= BYTES
@@ -66,7 +84,9 @@ def main(library: str, source: str) -> None:
     torch.cuda.empty_cache()
     left, missing = len(live), before - torch.cuda.mem_get_info()[0]
     config = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    print(f"hooks {source}, {config}: {left} of {regions} registrations left, {missing >> 20} MiB not back")
+    print(
+        f"hooks {source}, {config}: {left} of {regions} registrations left, {missing >> 20} MiB not back"
+    )
     assert (left == regions) if source == "none" else (left, missing) == (0, 0)
     ok(dunnage.dunnage_registrar_close(registrar))
 
