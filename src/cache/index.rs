@@ -189,7 +189,10 @@ impl Index {
     #[inline]
     pub(super) fn may_overlap(&self, range: &Range<usize>) -> bool {
         let version = self.version.load(Ordering::Acquire);
-        let found = self.root().may_overlap(range);
+        let found = match range.len() {
+            1 => self.candidate(range.start).is_some_and(|record| overlap(&record.range(), range)),
+            _ => self.root().may_overlap(range),
+        };
         fence(Ordering::Acquire);
         found || version % 2 == 1 || self.version.load(Ordering::Relaxed) != version
     }
@@ -246,6 +249,7 @@ mod tests {
                     prop_assert_eq!(index.candidate(address).is_some_and(|found| std::ptr::eq(found, record)), keep);
                 }
                 prop_assert_eq!(index.may_overlap(&range), keep);
+                prop_assert_eq!(index.may_overlap(&(range.end - 1..range.end)), keep);
             }
             prop_assert_eq!(index.may_overlap(&(0..usize::MAX)), records.iter().any(|&(_, keep)| keep));
             records.iter().for_each(|(record, _)| index.remove(record));

@@ -91,6 +91,7 @@ impl Record {
     }
 
     /// Without the lock, its ends may be those of two regions.
+    #[inline]
     pub(super) fn range(&self) -> Range<usize> {
         let base = self.base.load(Relaxed);
         base..base + self.bytes.load(Relaxed)

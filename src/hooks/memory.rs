@@ -14,18 +14,18 @@ use crate::sys::frees::{Afterwards, Call, Kind};
 use crate::sys::{Context, Event, StreamRef};
 use crate::{Error, Result};
 
+/// The addresses that a call names, if it is of a kind that does.
 #[inline]
-pub(super) fn before_free(cache: &Arc<Cache>, call: Call, bytes: usize) -> Option<Afterwards> {
-    let range = call.subject..call.subject.checked_add(bytes).filter(|_| bytes > 0)?;
-    if cache.may_track(&range) || cache.watchers.want_this_free() {
-        look_closer(cache, call, range)
-    } else {
-        None
-    }
+pub(super) fn range_of(kind: Kind, subject: usize, detail: usize) -> Option<Range<usize>> {
+    let bytes = match kind {
+        Kind::Free | Kind::FreeAsync | Kind::FreeAsyncPerThread | Kind::FreeHost | Kind::IpcClose => 1,
+        Kind::Unmap => detail,
+        _ => return None,
+    };
+    Some(subject..subject.checked_add(bytes).unwrap_or(subject))
 }
 
-#[inline(never)]
-fn look_closer(cache: &Arc<Cache>, call: Call, range: Range<usize>) -> Option<Afterwards> {
+pub(super) fn before_free(cache: &Arc<Cache>, call: Call, range: Range<usize>) -> Option<Afterwards> {
     let tracked = cache.regions_in(&range);
     if tracked.iter().any(|region| region.memory.is_some()) {
         return None;

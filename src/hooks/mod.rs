@@ -19,13 +19,15 @@ use crate::sys::{AsStream, cupti, not_forked};
 use crate::{Device, Error, Result, Runtime};
 
 impl Observer for Shared {
+    fn may_concern(&self, kind: Kind, subject: usize, detail: usize) -> bool {
+        memory::range_of(kind, subject, detail).is_none_or(|range| {
+            !range.is_empty() && self.cache.may_track(&range) || self.cache.watchers.want_this_free()
+        })
+    }
+
     fn before(&self, call: Call) -> Option<Afterwards> {
         let cache = &self.cache;
         match call.kind {
-            Kind::Free | Kind::FreeAsync | Kind::FreeAsyncPerThread | Kind::FreeHost | Kind::IpcClose => {
-                memory::before_free(cache, call, 1)
-            }
-            Kind::Unmap => memory::before_free(cache, call, call.detail),
             Kind::ContextReset | Kind::ContextDestroy => Some(contexts::before_end(cache, call)),
             Kind::PoolDestroy => Some(contexts::sweep_afterwards(cache)),
             Kind::Release => contexts::before_release(cache),
@@ -34,6 +36,7 @@ impl Observer for Shared {
                 cache.end_communicator(&client, call.kind == Kind::CommAbort);
                 None
             }
+            _ => memory::before_free(cache, call, memory::range_of(call.kind, call.subject, call.detail)?),
         }
     }
 }

@@ -13,24 +13,46 @@ use crate::{exports, loader, thunks};
 static ALL: [AtomicPtr<Subscriber>; 256] = [const { AtomicPtr::new(null_mut()) }; 256];
 
 /// Tells every subscriber before `call`, and those that ask for it afterwards.
-#[inline]
-pub fn around(kind: Kind, subject: usize, detail: usize, call: impl FnOnce() -> i32) -> i32 {
-    around_from(0, (kind, subject, detail), call)
+#[inline(always)]
+pub fn around(kind: Kind, subject: usize, detail: usize, call: impl Fn() -> i32) -> i32 {
+    match next_token(0, kind, subject, detail) {
+        None => call(),
+        Some(first) => with_token(first, kind, subject, detail, &call),
+    }
 }
 
-fn around_from(first: usize, news: (Kind, usize, usize), call: impl FnOnce() -> i32) -> i32 {
+/// A subscriber's place, and the token that it gave.
+type Token = (usize, &'static Subscriber, usize);
+
+#[inline(always)]
+fn next_token(first: usize, kind: Kind, subject: usize, detail: usize) -> Option<Token> {
     for (index, slot) in ALL.iter().enumerate().skip(first) {
         // SAFETY: a subscriber stays valid for the life of the process.
-        let Some(subscriber) = (unsafe { slot.load(Acquire).as_ref() }) else { break };
-        let token = (subscriber.before)(news.0 as u32, news.1, news.2);
+        let subscriber = unsafe { slot.load(Acquire).as_ref() }?;
+        let token = (subscriber.before)(kind as u32, subject, detail);
         if token != 0 {
-            let result = around_from(index + 1, news, call);
-            // SAFETY: the token is this subscriber's, from this thread, and is used once.
-            unsafe { (subscriber.after)(token, result) };
-            return result;
+            return Some((index, subscriber, token));
         }
     }
-    call()
+    None
+}
+
+/// The stack keeps the tokens.
+#[cold]
+fn with_token(
+    (index, subscriber, token): Token,
+    kind: Kind,
+    subject: usize,
+    detail: usize,
+    call: &dyn Fn() -> i32,
+) -> i32 {
+    let result = match next_token(index + 1, kind, subject, detail) {
+        None => call(),
+        Some(next) => with_token(next, kind, subject, detail, call),
+    };
+    // SAFETY: the token is this subscriber's, from this thread, and is used once.
+    unsafe { (subscriber.after)(token, result) };
+    result
 }
 
 /// # Safety

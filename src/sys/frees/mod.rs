@@ -48,7 +48,10 @@ pub(crate) struct Call {
 pub(crate) type Afterwards = Box<dyn FnOnce(bool)>;
 
 pub(crate) trait Observer: Send + Sync {
-    /// Runs for every free in the process, also on NCCL's threads and inside dunnage's own calls.
+    /// False spares it `before`. This runs for every free in the process, also on NCCL's threads and inside
+    /// dunnage's own calls, so it takes no lock and never panics.
+    fn may_concern(&self, kind: Kind, subject: usize, detail: usize) -> bool;
+
     fn before(&self, call: Call) -> Option<Afterwards>;
 }
 
@@ -98,23 +101,27 @@ impl Frees {
     }
 
     #[inline]
-    fn before(&self, call: Call) -> Option<Afterwards> {
-        if forked() {
-            return None;
-        }
-        let first = self.lasting.get().and_then(|observer| observer.before(call));
-        if self.any_others.load(Ordering::Acquire) { self.tell_others(call, first) } else { first }
+    fn may_concern(&self, kind: Kind, subject: usize, detail: usize) -> bool {
+        !forked()
+            && (self.any_others.load(Ordering::Acquire)
+                || self.lasting.get().is_some_and(|observer| observer.may_concern(kind, subject, detail)))
     }
 
-    #[inline(never)]
-    fn tell_others(&self, call: Call, first: Option<Afterwards>) -> Option<Afterwards> {
+    #[cold]
+    fn before(&self, kind: Kind, subject: usize, detail: usize) -> Option<Afterwards> {
         let others: Vec<_> = {
             let others = self.others.lock().unwrap_or_else(PoisonError::into_inner);
             let live: Vec<_> = others.iter().filter_map(Weak::upgrade).collect();
             self.any_others.store(!live.is_empty(), Ordering::Release);
             live
         };
-        let all: Vec<_> = first.into_iter().chain(others.iter().filter_map(|one| one.before(call))).collect();
+        let concerned = self
+            .lasting
+            .get()
+            .into_iter()
+            .chain(&others)
+            .filter(|one| one.may_concern(kind, subject, detail));
+        let all: Vec<_> = concerned.filter_map(|one| one.before(Call { kind, subject, detail })).collect();
         if all.is_empty() {
             return None;
         }
@@ -128,7 +135,8 @@ impl Frees {
         [subject, detail]: [usize; 2],
         call: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
-        let afterwards = self.source().and_then(|_| self.before(Call { kind, subject, detail }));
+        let is_heard = self.source().is_some() && self.may_concern(kind, subject, detail);
+        let afterwards = if is_heard { self.before(kind, subject, detail) } else { None };
         let result = call();
         if let Some(afterwards) = afterwards {
             afterwards(result.is_ok());
@@ -167,7 +175,10 @@ const _: () = {
 /// Where both sources of the installed driver come in. It returns a token for [`after`], or zero.
 pub(super) extern "C" fn before(kind: u32, subject: usize, detail: usize) -> usize {
     let Some(&kind) = KINDS.get((kind as usize).wrapping_sub(1)) else { return 0 };
-    match catch_unwind(|| PROCESS.before(Call { kind, subject, detail })) {
+    if !PROCESS.may_concern(kind, subject, detail) {
+        return 0;
+    }
+    match catch_unwind(|| PROCESS.before(kind, subject, detail)) {
         Ok(Some(afterwards)) => Box::into_raw(Box::new(afterwards)) as usize,
         _ => 0,
     }
