@@ -96,7 +96,8 @@ impl Part {
     }
 
     fn local(pool: &Pool, route: &Route, bytes: usize, options: &WorkspaceOptions) -> Result<(Self, Votes)> {
-        let dedicated = AllocOptions::new().dedicated(true);
+        // For a window NCCL maps whole chunks, and symmetric ones must have one size.
+        let dedicated = AllocOptions::new().dedicated(true).exact(options.window.is_some());
         let labelled = options.label.iter().fold(dedicated, |options, label| options.label(label.clone()));
         let buffer = Claimed::new(pool.alloc_with(bytes, &labelled)?)?;
         let registrations = Registrations { chunk: pool.chunk_at(buffer.address())?, comms: Vec::new() };

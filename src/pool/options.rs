@@ -89,10 +89,12 @@ pub struct AllocOptions {
     alignment: Option<usize>,
     pub(super) label: Option<Arc<str>>,
     dedicated: bool,
+    exact: bool,
 }
 
 impl AllocOptions {
-    pub(super) const DEFAULT: &'static Self = &Self { alignment: None, label: None, dedicated: false };
+    pub(super) const DEFAULT: &'static Self =
+        &Self { alignment: None, label: None, dedicated: false, exact: false };
 
     /// The defaults.
     pub fn new() -> Self {
@@ -119,7 +121,13 @@ impl AllocOptions {
 
     #[inline]
     pub(super) fn is_default(&self) -> bool {
-        matches!(self, Self { alignment: None, label: None, dedicated: false })
+        matches!(self, Self { alignment: None, label: None, dedicated: false, exact: false })
+    }
+
+    /// Keeps a dedicated buffer out of idle chunks that are larger than a new one would be.
+    pub(crate) fn exact(mut self, exact: bool) -> Self {
+        self.exact = exact;
+        self
     }
 
     /// `None` for an empty buffer. `least_alignment` is that of the element type.
@@ -138,6 +146,7 @@ impl AllocOptions {
             units: size.div_ceil(UNIT) as u32,
             alignment: (alignment / UNIT) as u32,
             dedicated: self.dedicated,
+            exact: self.exact,
         };
         Ok((bytes > 0).then_some(Request { bytes, need, counted: true }))
     }
@@ -170,7 +179,7 @@ impl Request {
     /// What the default options ask for, unless it is empty or too large.
     #[inline(always)]
     pub(super) fn ordinary(bytes: usize) -> Option<Self> {
-        let need = Need { units: bytes.div_ceil(UNIT) as u32, alignment: 1, dedicated: false };
+        let need = Need { units: bytes.div_ceil(UNIT) as u32, alignment: 1, dedicated: false, exact: false };
         (1..=MOST_BYTES).contains(&bytes).then_some(Self { bytes, need, counted: true })
     }
 }

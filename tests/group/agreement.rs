@@ -342,6 +342,16 @@ fn a_missing_window_is_reported_or_refused() {
 }
 
 #[test]
+fn a_windows_chunks_have_one_size_whatever_is_idle() {
+    job(2, all(""), |process| {
+        let (group, nccl) = (process.group(), process.nccl());
+        drop(process.pool.alloc::<u8>(36 * MIB * process.rank));
+        let work = group.alloc_with::<u8>(32 * MIB, &options().window(&nccl)).unwrap();
+        assert_eq!(process.pool.query(work.address()).unwrap().region.bytes, 32 * MIB);
+    });
+}
+
+#[test]
 fn a_window_needs_its_whole_communicator_and_holds_its_registrar() {
     job(4, all(""), |process| {
         let (group, world) = (process.group(), process.nccl());

@@ -70,6 +70,8 @@ pub(super) struct Need {
     pub(super) alignment: u32,
     /// It must be a whole chunk, at most a quarter too large, and is not split.
     pub(super) dedicated: bool,
+    /// That chunk may not be too large at all.
+    pub(super) exact: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -110,7 +112,10 @@ impl Block {
     fn fits(&self, need: Need) -> bool {
         let spare = self.units.checked_sub(need.units);
         match need.dedicated {
-            true => self.is_whole() && spare.is_some_and(|spare| spare <= need.units / 4),
+            true => {
+                self.is_whole()
+                    && spare.is_some_and(|spare| spare <= if need.exact { 0 } else { need.units / 4 })
+            }
             false => spare.is_some_and(|spare| spare >= self.padding(need)),
         }
     }

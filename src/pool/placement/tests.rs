@@ -27,7 +27,7 @@ proptest! {
         }
         let mut taken = Vec::new();
         for (clock, (step, heap, units, shift)) in (1..).zip(steps) {
-            let need = Need { units, alignment: 1 << shift, dedicated: false };
+            let need = Need { units, alignment: 1 << shift, dedicated: false, exact: false };
             let fits = cells.iter().any(|chunk| {
                 chunk.windows(units as usize).step_by(1 << shift).any(|run| run.iter().all(|cell| cell.0 == heap && cell.1.is_some()))
             });
