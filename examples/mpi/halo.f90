@@ -97,7 +97,7 @@ program halo
   implicit none
 
   ! The field's points, and the planes in a halo.
-  integer, parameter :: NX = 96, NY = 80, NZ = 67, DEPTH = 2
+  integer, parameter :: NX = 256, NY = 192, NZ = 23, DEPTH = 2
   integer(c_size_t), parameter :: PLANE_BYTES = 8 * NX * NY, HALO_POINTS = NX * NY * DEPTH
   ! The planes of a workspace at which its parts start.
   integer, parameter :: LOWER = 0, UPPER = DEPTH, SLAB = 2 * DEPTH
