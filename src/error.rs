@@ -39,7 +39,7 @@ pub enum Error {
     #[non_exhaustive]
     OutOfMemory { requested: usize, device_free: usize },
     #[error(
-        "{requested} bytes do not fit under the pool's limit of {limit}: {reserved} are reserved and not idle. \
+        "{requested} bytes do not fit under the pool's limit of {limit}: {reserved} are reserved. \
          Free some buffers, leases or graphs, or raise the limit."
     )]
     #[non_exhaustive]

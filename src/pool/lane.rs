@@ -62,6 +62,32 @@ pub(super) struct Extras {
     pub(super) claimed: bool,
 }
 
+/// Whether a stream needs the free memory that it holds. Busy streams that took each other's spare blocks would
+/// cut their chunks into scraps, and miss in turn for ever.
+#[derive(Default, Clone, Copy)]
+pub(super) enum Demand {
+    #[default]
+    Unknown,
+    /// Another lane took from it.
+    Lost,
+    /// It ran short after that. This is how many allocations it had made when it was last looked at.
+    Needy(u64),
+}
+
+impl Demand {
+    pub(super) fn note_loss(&mut self) {
+        if matches!(self, Self::Unknown) {
+            *self = Self::Lost;
+        }
+    }
+
+    pub(super) fn note_miss(&mut self) {
+        if matches!(self, Self::Lost) {
+            *self = Self::Needy(0);
+        }
+    }
+}
+
 /// What lanes tell each other, rarely.
 #[derive(Default)]
 #[repr(align(128))]
@@ -81,6 +107,7 @@ pub(super) struct LaneState {
     most_drift: isize,
     pub(super) peak_live: isize,
     pub(super) allocations: u64,
+    pub(super) demand: Demand,
     /// This lane's part of `Totals::idle`.
     told_idle: usize,
     pub(super) extras: FxHashMap<usize, Extras>,
@@ -201,6 +228,15 @@ impl LaneState {
         if self.drift.abs() > self.most_drift {
             totals.live.fetch_add(std::mem::take(&mut self.drift), Relaxed);
         }
+    }
+
+    /// Whether it ran short after losing memory, and has gone on allocating since it was last asked.
+    pub(super) fn is_needy(&mut self) -> bool {
+        if let Demand::Needy(seen) = self.demand {
+            self.demand =
+                if seen == self.allocations { Demand::Unknown } else { Demand::Needy(self.allocations) };
+        }
+        matches!(self.demand, Demand::Needy(_))
     }
 
     /// Ends a buffer, and takes its memory out of this lane.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Inner;
-use super::lane::Lane;
+use super::lane::{Lane, LaneState};
 use super::options::Request;
 use super::placement::{Need, Span, UNIT};
 use crate::device::MemoryKind;
@@ -110,6 +110,7 @@ impl Inner {
             if !state.timeline.poll(self.context(), clock) && only_if_idle {
                 return;
             }
+            state.demand.note_loss();
             let finished = state.timeline.finished();
             state.heap.drain(finished)
         };
@@ -307,24 +308,30 @@ impl Search<'_> {
         self.place_with([span], 0)
     }
 
-    /// From other streams, without waiting. A busy stream loses only the block that is needed, or the two would
-    /// keep taking each other's memory.
+    /// From other streams, without waiting. One that has shown that it needs its memory loses only idle chunks.
     fn finished_elsewhere(&self) -> Option<usize> {
-        let pool = self.pool;
+        let (pool, need) = (self.pool, self.need());
+        self.home.lock().demand.note_miss();
         let mut others = pool.stream_lanes();
         others.retain(|lane| !Arc::ptr_eq(lane, self.home));
-        let mut candidates: Vec<_> = others.iter().collect();
+        let is_needy: Vec<_> = others.iter().map(|lane| lane.lock().is_needy()).collect();
+        let mut candidates: Vec<_> = others.iter().zip(is_needy.iter().copied()).collect();
         let mut found = None;
         briefly(|| {
-            candidates.retain(|lane| {
+            candidates.retain(|&(lane, is_needy)| {
                 let mut state = lane.lock_settled();
-                let Some(block) = state.heap.search(self.need(), u64::MAX).filter(|_| found.is_none()) else {
-                    return false;
+                let offer = |state: &LaneState, finished| match is_needy {
+                    true => state.heap.search_idle(need, finished),
+                    false => state.heap.search(need, finished),
                 };
+                let Some(block) = offer(&state, u64::MAX).filter(|_| found.is_none()) else { return false };
                 let stamp = state.heap.span(block).stamp;
                 state.timeline.poll(pool.context(), stamp);
-                let block = state.heap.search(self.need(), state.timeline.finished());
-                found = block.map(|block| state.heap.remove_front(block, self.need(), REFILL));
+                if let Some(block) = offer(&state, state.timeline.finished()) {
+                    found =
+                        Some(state.heap.remove_front(block, need, if is_needy { u32::MAX } else { REFILL }));
+                    state.demand.note_loss();
+                }
                 true
             });
             found.is_some() || candidates.is_empty()
@@ -332,8 +339,9 @@ impl Search<'_> {
         if found.is_some() {
             return self.place_with(found, 0);
         }
-        others.iter().for_each(|lane| pool.collect(lane, true));
-        drop(others);
+        for (lane, _) in others.into_iter().zip(is_needy).filter(|(_, is_needy)| !is_needy) {
+            pool.collect(&lane, true);
+        }
         pool.drop_empty_lanes();
         self.at_hand()
     }

@@ -243,3 +243,26 @@ fn stream_ordered_frees_keep_to_the_idle_bound() {
     (0..100).for_each(|_| drop(bound.alloc::<u8>(1).unwrap()));
     assert_eq!((pool.stats().reserved_bytes, pool.stats().live_bytes), (3 * SIZE, kept.len()));
 }
+
+#[test]
+fn busy_streams_settle_instead_of_robbing_each_other() {
+    let rig = Rig::sim(Profile::default());
+    let (sim, pool) = (rig.sim.as_ref().unwrap(), rig.new_pool(PoolOptions::new()));
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut streams = [(); 8].map(|()| (pool.bind(new_stream(&rig)).unwrap(), Vec::new()));
+    let mut churn = |steps| {
+        let before = (sim.calls("cuEventRecord"), sim.calls("cuMemCreate"));
+        for _ in 0..steps {
+            for (stream, live) in &mut streams {
+                if live.len() == 1000 {
+                    drop::<Buffer<u8>>(live.swap_remove(random.usize(..1000)));
+                }
+                live.push(stream.alloc(random.usize(256..512) << random.usize(..14)).unwrap());
+            }
+        }
+        (sim.calls("cuEventRecord") - before.0, sim.calls("cuMemCreate") - before.1)
+    };
+    churn(4000);
+    let (events, chunks) = churn(8000);
+    assert!(events <= 20 && chunks <= 4, "{events} events and {chunks} chunks");
+}

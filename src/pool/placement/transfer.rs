@@ -78,6 +78,12 @@ impl Heap {
             .filter(|&id| self.is(id, State::Free) && self.block(id).is_whole())
     }
 
+    /// As `search`, among the blocks that are whole chunks.
+    pub(in crate::pool) fn search_idle(&self, need: Need, finished: u64) -> Option<BlockId> {
+        let usable = |&id: &BlockId| self.block(id).fits(need) && self.block(id).stamp <= finished;
+        self.idle_blocks().filter(usable).min_by_key(|&id| self.block(id).units)
+    }
+
     /// The block that is the whole of a chunk, if it is free.
     pub(in crate::pool) fn idle_block(&self, chunk: u64) -> Option<BlockId> {
         let id = self.chains[*self.chain_of.get(&chunk)? as usize].first;
