@@ -65,17 +65,32 @@ impl Cache {
         };
         let result =
             chunks.iter().try_for_each(|chunk| self.register(client, chunk, &chunk.range()).map(drop));
-        if result.is_err() && is_new {
-            let mut teardown = Teardown::new(self, Cause::Dropped);
-            {
-                let mut state = self.state.lock();
-                state.unlist(owner, client.id);
-                let mut made = state.entries_in(state.chunks_of(owner), client.id);
-                made.retain(|entry| !before.contains(entry));
-                teardown.take_entries(&mut state, &made);
-            }
-            teardown.finish();
+        let mut teardown = Teardown::new(self, Cause::Dropped);
+        let mut state = self.state.lock();
+        // Another thread's attach of the same pair may have succeeded meanwhile, or failed and undone ours.
+        let is_whole = state.is_attached(owner, client.id)
+            && state.chunks_of(owner).all(|chunk| {
+                let known =
+                    chunks.binary_search_by_key(&chunk.range().start, |known| known.range().start).is_ok();
+                let mut entries = state.record_of(chunk).into_iter().flat_map(|record| record.entries());
+                !known || entries.any(|entry| entry.serves(client.id, &chunk.range()))
+            });
+        if is_whole {
+            return Ok(());
         }
+        if result.is_ok() {
+            drop(state);
+            return self.attach(owner, client);
+        }
+        if !is_new {
+            return result;
+        }
+        state.unlist(owner, client.id);
+        let mut made = state.entries_in(state.chunks_of(owner), client.id);
+        made.retain(|entry| !before.contains(entry));
+        teardown.take_entries(&mut state, &made);
+        drop(state);
+        teardown.finish();
         result
     }
 

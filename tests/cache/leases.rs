@@ -98,3 +98,31 @@ fn a_panic_in_a_callback_is_a_failed_registration() {
     assert_fails(registrar.acquire(memory.address, 1), ErrorKind::RegistrationFailed, "panicked");
     registrar.close().unwrap();
 }
+
+#[test]
+fn a_failed_attach_does_not_undo_another_threads() {
+    let rig = Rig::sim(Profile::default());
+    for _ in 0..20 {
+        let pool = rig.new_pool(PoolOptions::new());
+        let _buffers = [(); 4].map(|()| pool.alloc::<u8>(8 * MIB).unwrap());
+        let (inside, calls) = (Arc::new(Barrier::new(2)), AtomicUsize::new(0));
+        let registrar = registrar_with(pool.device().runtime(), {
+            let inside = inside.clone();
+            move |_| {
+                if calls.fetch_add(1, Ordering::SeqCst) == 1 {
+                    inside.wait();
+                    std::thread::sleep(std::time::Duration::from_millis(2));
+                    panic!("on purpose");
+                }
+            }
+        });
+        std::thread::scope(|scope| {
+            scope.spawn(|| drop(pool.attach(&registrar)));
+            inside.wait();
+            pool.attach(&registrar).unwrap();
+        });
+        let later = pool.alloc::<u8>(8 * MIB).unwrap();
+        assert!(registrar.lookup(later.address(), 1).unwrap().is_some());
+        pool.device().runtime().check_invariants();
+    }
+}
