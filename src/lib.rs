@@ -79,3 +79,13 @@ pub use transfer::{
     Bounce, BounceOptions, BouncePool, BounceStats, Copier, CopierOptions, CopyOptions, CopyStats, Fence,
     GdrcopyPolicy, Receiving, Route, Sending, Source, Staged, Target,
 };
+
+/// The Rust in the manual, compiled and run as documentation tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/hooks.md")]
+#[doc = include_str!("../docs/pools.md")]
+#[doc = include_str!("../docs/ranks.md")]
+#[doc = include_str!("../docs/registrars.md")]
+#[doc = include_str!("../docs/simulator.md")]
+#[doc = include_str!("../docs/transfers.md")]
+struct Manual;
