@@ -74,7 +74,7 @@ fn every_kind_is_classified_and_never_stale(rig: &Rig) {
             "{kind}"
         );
     }
-    let host = vec![0u8; 64];
+    let host = [0u8; 64];
     assert_eq!(runtime.classify(host.as_ptr() as usize).unwrap().kind, Host);
     assert_fails(registrar.acquire(host.as_ptr() as usize, 64), ErrorKind::HostPointer, "cudaHostRegister");
     assert_fails(registrar.check_eligible(0), ErrorKind::HostPointer, "0x0");

@@ -203,13 +203,10 @@ fn registration_that_nccl_switched_off_is_reported_or_refused() {
 #[test]
 fn an_old_nccl_is_refused() {
     let rig = Rig::sim("old_nccl".parse().unwrap());
-    // SAFETY: the communicator is live.
     rig.ranks(1, |rank| {
-        assert_fails(
-            unsafe { Nccl::with_options(&rig.new_runtime(), rank.comm, NcclOptions::new()) },
-            ErrorKind::LibraryTooOld,
-            "2.18.5",
-        )
+        // SAFETY: the communicator is live.
+        let nccl = unsafe { Nccl::with_options(&rig.new_runtime(), rank.comm, NcclOptions::new()) };
+        assert_fails(nccl, ErrorKind::LibraryTooOld, "2.18.5");
     });
 }
 

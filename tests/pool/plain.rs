@@ -202,8 +202,8 @@ fn alternating_requests_settle_without_regrowing() {
         drop([pool.alloc::<u8>(100 * MIB).unwrap(), pool.alloc(60 * MIB).unwrap()]);
         pool.stats().chunks_created
     };
-    let settled = (0..3).map(|_| round()).last();
-    assert_eq!(Some(round()), settled);
+    let [.., settled, again] = [(); 4].map(|()| round());
+    assert_eq!(again, settled);
 }
 
 #[test]
