@@ -36,7 +36,8 @@ impl Wait {
     fn order_before(&self, context: &Context, stream: StreamRef<'_>) -> Result<bool> {
         match self {
             Self::Graph(_) => Ok(!self.is_live_graph()),
-            Self::Event(event) => stream.wait(context, event).map(|()| true),
+            // Another context's work must not hide behind a stamp, which waiting for ours alone finishes.
+            Self::Event(event) => event.synchronize().map(|()| true),
             Self::Stamp(lane, stamp) => {
                 Ok(lane.lock().timeline.order_before(context, *stamp, stream)? >= *stamp)
             }

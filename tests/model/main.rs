@@ -41,3 +41,9 @@ fn the_cache_keeps_its_promises() {
 fn the_pool_keeps_its_promises() {
     search(Focus::Pool);
 }
+
+/// A failed search took over a block that another device still used, and a wait for the pool's context freed it.
+#[test]
+fn a_failed_search_does_not_lose_another_devices_use() {
+    world::run(Focus::Pool, include_bytes!("other-device.bin"), false);
+}
