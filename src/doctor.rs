@@ -46,7 +46,7 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// Tries everything on every device of `platform`, usually [`System`](crate::sys::System). It is **blocking**.
+    /// Tries everything on every device of `platform`, usually [`System`](crate::System). It is **blocking**.
     pub fn of(platform: impl Platform + 'static) -> Self {
         let mut diagnosis = Self::default();
         let nccl = platform.nccl(true).and_then(|api| Ok((check_nccl_version(&*api)?, api.path())));

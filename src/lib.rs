@@ -17,6 +17,9 @@
 //!   It gives [`Lease`]s on pool memory and on anyone else's.
 //! - A [`Group`] of ranks allocates a [`Workspace`] on all of them, or gives all the same error.
 //! - A [`Runtime`] has one driver: the installed one, or the [simulator](sim).
+//!
+//! What is documented here keeps working in later releases. Hidden items serve dunnage's own C libraries, tests and
+//! benchmarks, and may change in any release.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("dunnage needs 64-bit little-endian Linux");
@@ -28,6 +31,7 @@ mod parse;
 
 mod sync;
 
+#[doc(hidden)]
 pub mod sys;
 
 pub mod sim;
@@ -61,7 +65,7 @@ pub use device::{HandleTypes, MemoryKind, Origin, PointerInfo};
 pub use doctor::{Diagnosis, Finding};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Likeness, Workspace, WorkspaceOptions};
-pub use hooks::HookStatus;
+pub use hooks::HooksInfo;
 pub use memory::{Backing, Descriptor, HandlePolicy};
 pub use pool::{
     AllocOptions, BoundStream, Buffer, BufferInfo, ChunkInfo, Export, ExportOptions, Import, Pool, PoolInfo,
@@ -71,10 +75,15 @@ pub use registrar::{
     CommGuard, CpuMapping, Gdrcopy, GdrcopyOptions, Nccl, NcclOptions, Register, Registrar, RegistrarOptions,
 };
 pub use runtime::{Device, DmaBuf, Runtime};
+#[doc(hidden)]
 pub use settings::Settings;
 pub use snapshot::{PoolSnapshot, RegionSnapshot, RegistrarSnapshot, Snapshot};
+pub use sys::cuda::{RawContext, RawStream};
 pub use sys::frees::HookSource;
-pub use sys::{AsStream, StreamRef};
+pub use sys::nccl::RawComm;
+pub use sys::{
+    AsStream, Context, CudaError, Current, GdrError, NcclError, Platform, Stream, StreamRef, System,
+};
 pub use transfer::{
     Bounce, BounceOptions, BouncePool, BounceStats, Copier, CopierOptions, CopyOptions, CopyStats, Fence,
     GdrcopyPolicy, Receiving, Route, Sending, Source, Staged, Target,

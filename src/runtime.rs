@@ -14,6 +14,7 @@ use crate::cache::{Cache, Client, Region, byte_range};
 use crate::device::{Devices, Gpu, MemoryKind, PointerInfo};
 use crate::memory::Quarantine;
 use crate::sync::Mutex;
+use crate::sys::cuda::RawContext;
 use crate::sys::nccl::RawComm;
 use crate::sys::{self, Context, Cuda, CudaError, NcclApi, Platform, forked, not_forked};
 use crate::{Error, Result, Settings};
@@ -61,8 +62,7 @@ impl Drop for Shared {
 }
 
 impl Runtime {
-    /// The process's default runtime, on the installed driver and with the environment's [`Settings`]. It is never
-    /// dropped.
+    /// The process's default runtime, on the installed driver and with the `DUNNAGE_*` settings. It is never dropped.
     pub fn system() -> Result<&'static Self> {
         static SYSTEM: OnceLock<Runtime> = OnceLock::new();
         not_forked()?;
@@ -96,13 +96,20 @@ impl Runtime {
     }
 
     /// The driver.
+    #[doc(hidden)]
     pub fn cuda(&self) -> &Arc<dyn Cuda> {
         &self.0.cache.devices.cuda
     }
 
     /// The NCCL that the process has loaded, or else the installed one.
+    #[doc(hidden)]
     pub fn nccl(&self) -> Result<Arc<dyn NcclApi>> {
         self.0.platform.nccl(true)
+    }
+
+    /// Whether its driver is the simulator, embedded or as a stand-in library.
+    pub fn is_simulated(&self) -> bool {
+        self.cuda().is_simulated()
     }
 
     /// How many devices this process sees.
@@ -116,11 +123,13 @@ impl Runtime {
         Ok(Device { runtime: self.clone(), gpu: self.0.cache.devices.primary(ordinal)? })
     }
 
-    /// A device with a context of your choice, which must come from this runtime's driver.
-    pub fn device_in(&self, context: Context) -> Result<Device> {
-        if !Arc::ptr_eq(context.cuda(), self.cuda()) {
-            return Err(Error::invalid("this context is from another driver. Make it from `Runtime::cuda`."));
-        }
+    /// A device with a context of your own. `keeper` is dropped when dunnage has finished with the context.
+    ///
+    /// # Safety
+    /// `context` is of this runtime's driver, and is not destroyed while `keeper` lives.
+    pub unsafe fn device_in(&self, context: RawContext, keeper: impl Any + Send + Sync) -> Result<Device> {
+        // SAFETY: the contracts are the same.
+        let context = unsafe { Context::borrowed(self.cuda(), context, keeper) }?;
         Ok(Device { runtime: self.clone(), gpu: self.0.cache.devices.in_context(context) })
     }
 
@@ -183,7 +192,7 @@ impl Runtime {
 
 impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Runtime").field("simulated", &self.cuda().is_simulated()).finish_non_exhaustive()
+        f.debug_struct("Runtime").field("simulated", &self.is_simulated()).finish_non_exhaustive()
     }
 }
 

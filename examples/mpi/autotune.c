@@ -320,7 +320,7 @@ int main(int argc, char **argv) {
     DUNNAGE(dunnage_pool_create(device, NULL, &pool));
     DUNNAGE(dunnage_group_mpi(pool, MPI_COMM_WORLD, &group));
     DUNNAGE(dunnage_group_get_info(group, &info));
-    SAY("%d ranks share by %s. %s\n", ranks, info.handle_type == DUNNAGE_HANDLE_TYPE_FABRIC ? "fabric" : "fd", info.fabric_fallback);
+    SAY("%d ranks share by %s. %s\n", ranks, info.handle_types == DUNNAGE_HANDLE_TYPE_FABRIC ? "fabric" : "fd", info.fabric_fallback);
 
     Space field = space_open(group, 0, NULL);
     Grid grid = grid_open(world, autotune(group, world, &field));

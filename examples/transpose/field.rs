@@ -1,8 +1,7 @@
 //! Test data: every grid point has a value of its own, so a misplaced one cannot go unseen.
 
 use anyhow::{Result, ensure};
-use dunnage::Buffer;
-use dunnage::sys::{Context, Stream};
+use dunnage::{Buffer, Context, Stream};
 
 use crate::grid::{Block, Complex};
 

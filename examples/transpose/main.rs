@@ -3,6 +3,9 @@
 //! `cargo run --release --example transpose -- --grid 512x512x512 --ranks 1x2`
 //!
 //! plan.rs is the part that a library would hold, and `Plan::new` there is all that it needs of dunnage.
+//!
+//! Where your program would call its own CUDA and NCCL bindings, this one calls `dunnage::sys`, so that it also runs on
+//! the embedded simulator. That module is not part of dunnage's interface.
 
 mod field;
 mod grid;

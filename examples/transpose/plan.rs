@@ -4,8 +4,7 @@ use std::sync::Barrier;
 
 use anyhow::{Result, ensure};
 use dunnage::sys::cuda::abi::{Copy3d, Copy3dSide};
-use dunnage::sys::{Context, Stream};
-use dunnage::{Buffer, Device, Pool};
+use dunnage::{Buffer, Context, Device, Pool, Stream};
 
 use crate::grid::{Axis, Block, Complex, Decomposition};
 use crate::ranks::{self, Communicator};

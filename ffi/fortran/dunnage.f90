@@ -273,7 +273,7 @@ module dunnage
     integer(c_size_t) :: struct_size = 408
     integer(c_int32_t) :: rank = 0
     integer(c_int32_t) :: size = 0
-    integer(c_int64_t) :: handle_type = 0
+    integer(c_int64_t) :: handle_types = 0
     character(kind=c_char) :: fabric_fallback(384) = c_null_char
   end type
 
@@ -304,7 +304,7 @@ module dunnage
     integer(c_size_t) :: bytes = 0
     integer(c_size_t) :: capacity = 0
     type(c_ptr) :: window = c_null_ptr
-    integer(c_int64_t) :: handle_type = 0
+    integer(c_int64_t) :: handle_types = 0
     character(kind=c_char) :: fabric_fallback(384) = c_null_char
     character(kind=c_char) :: peer_fallback(192) = c_null_char
     character(kind=c_char) :: window_fallback(128) = c_null_char

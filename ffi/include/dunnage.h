@@ -284,7 +284,7 @@ typedef struct dunnage_alloc_options {
     size_t alignment;
     // What queries, leak lists and reports call the buffer.
     const char *label;
-    // Nonzero gives the buffer a chunk of its own, at offset zero.
+    // DUNNAGE_ON gives the buffer a chunk of its own, at offset zero.
     int64_t dedicated;
 } dunnage_alloc_options;
 
@@ -334,10 +334,10 @@ typedef struct dunnage_nccl_function {
 // Options for an NCCL registrar. Zero is the default of each.
 typedef struct dunnage_nccl_options {
     size_t struct_size;
-    // Nonzero also takes memory that is not VMM device memory. NCCL does not use it for zero copy within a node, and
+    // DUNNAGE_ON also takes memory that is not VMM device memory. NCCL does not use it for zero copy within a node, and
     // ranks whose buffers differ in this can hang. Async-pool memory is refused regardless.
     int32_t allow_non_vmm;
-    // Nonzero makes it an error, not a fallback, when NCCL's own settings switch registration off.
+    // DUNNAGE_ON makes it an error, not a fallback, when NCCL's own settings switch registration off.
     int32_t require_registration;
     // The NCCL that made the communicator, if it is linked statically or the process has several: an array that
     // begins with DUNNAGE_NCCL_FUNCTIONS. By default the one copy that the process has loaded is used.
@@ -527,7 +527,7 @@ typedef struct dunnage_export_options {
     // One of DUNNAGE_HANDLES_*. By default the memory travels as a fabric handle if the pool has those, and otherwise
     // as an fd.
     int32_t handles;
-    // Nonzero also takes a buffer that shares its chunk. The importer can then read and write all of that chunk.
+    // DUNNAGE_ON also takes a buffer that shares its chunk. The importer can then read and write all of that chunk.
     int32_t expose_chunk;
 } dunnage_export_options;
 
@@ -548,7 +548,7 @@ typedef struct dunnage_group_info {
     // The number of ranks.
     int32_t size;
     // The one DUNNAGE_HANDLE_TYPE_* that the ranks agreed on; zero for cuMemAlloc memory.
-    uint64_t handle_type;
+    uint64_t handle_types;
     // Why that is not fabric, naming the rank or the pair of ranks; otherwise empty.
     char fabric_fallback[384];
 } dunnage_group_info;
@@ -583,7 +583,7 @@ typedef struct dunnage_workspace_options {
     size_t peer_count;
     // One of DUNNAGE_PEERS_*; by default no peer is mapped.
     int32_t peers;
-    // Nonzero makes it an error, not a fallback, where NCCL has no windows.
+    // DUNNAGE_ON makes it an error, not a fallback, where NCCL has no windows.
     int32_t require_window;
     // The same, where any rank cannot reach a peer that it asked for.
     int32_t require_peers;
@@ -603,7 +603,7 @@ typedef struct dunnage_workspace_info {
     // Its ncclWindow_t, which covers its capacity. All ranks have one, or none has.
     void *window;
     // The one DUNNAGE_HANDLE_TYPE_* that the ranks agreed on for it; zero for cuMemAlloc memory.
-    uint64_t handle_type;
+    uint64_t handle_types;
     // Why that is not fabric; otherwise empty.
     char fabric_fallback[384];
     // The first pair of ranks of which one asked for the other and cannot reach it, and why; otherwise empty.

@@ -55,14 +55,16 @@ impl Lease {
         self.entry.handles().mapping
     }
 
-    /// Turns the lease into plain data, to pass through C. It stays held until `from_token`.
+    /// For libdunnage: turns the lease into plain data. It stays held until `from_token`.
     #[inline]
+    #[doc(hidden)]
     pub fn into_token(self) -> [u64; 2] {
         ManuallyDrop::new(self).slot.token()
     }
 
     /// Takes a lease back. Each token works once: a copy, or any other two words, gives [`Error::StaleLease`].
     #[inline]
+    #[doc(hidden)]
     pub fn from_token(token: [u64; 2]) -> Result<Self> {
         not_forked()?;
         match Slot::redeem(token) {

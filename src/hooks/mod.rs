@@ -44,7 +44,7 @@ impl Observer for Shared {
 /// Whether a runtime hears of frees. Only [`Device::test_hooks`] proves that it does.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct HookStatus {
+pub struct HooksInfo {
     /// What tells it of them.
     pub source: Option<HookSource>,
     /// Whether hits on foreign memory skip their check.
@@ -70,9 +70,9 @@ fn no_source(runtime: &Runtime) -> Error {
 
 impl Runtime {
     /// Whether it hears of frees. The preloaded library is found by itself.
-    pub fn hooks(&self) -> HookStatus {
+    pub fn hooks(&self) -> HooksInfo {
         let source = self.0.platform.frees().source();
-        HookStatus {
+        HooksInfo {
             source,
             trusted: not_forked().is_ok() && self.0.cache.trusts_hooks(),
             fallback: source.is_none().then(|| no_source(self).to_string()),

@@ -8,9 +8,8 @@ use bytemuck::Pod;
 use super::buffer::Owner;
 use super::lane::Lane;
 use super::ordering::On;
-use super::timeline::SharedStream;
 use super::{AllocOptions, Buffer, Inner, Pool};
-use crate::sys::{AsStream, Capture, StreamRef, forked, not_forked};
+use crate::sys::{AsStream, Capture, SharedStream, StreamRef, forked, not_forked};
 use crate::{Error, Result};
 
 /// A stream that a pool keeps alive: the fastest way to allocate and free in stream order. See [`Pool::bind`].

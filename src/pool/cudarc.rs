@@ -11,7 +11,7 @@ use cudarc::driver::{
 
 use super::Buffer;
 use crate::sys::cuda::RawContext;
-use crate::sys::{AsStream, Context, StreamRef};
+use crate::sys::{AsStream, StreamRef};
 use crate::{Device, Result, Runtime};
 
 impl Device {
@@ -20,7 +20,7 @@ impl Device {
         let runtime = Runtime::system()?;
         let raw = RawContext(context.cu_ctx() as usize);
         // SAFETY: cudarc uses the installed driver too, and its stream keeps the context alive.
-        runtime.device_in(unsafe { Context::borrowed(runtime.cuda(), raw, context.default_stream()) }?)
+        unsafe { runtime.device_in(raw, context.default_stream()) }
     }
 }
 

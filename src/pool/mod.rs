@@ -38,7 +38,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::cache::{Cache, Watchers};
 use crate::memory::Source;
 use crate::sync::Mutex;
-use crate::sys::{AsStream, Context, not_forked};
+use crate::sys::{AsStream, Context, SharedStream, not_forked};
 use crate::{Device, Error, Registrar, Result};
 use buffer::Owner;
 use chunks::Chunks;
@@ -224,7 +224,7 @@ impl Pool {
 
     /// Keeps a stream alive so that allocating and freeing on it need no event and share no lock with other streams.
     pub fn bind(&self, stream: impl AsStream + Send + Sync + 'static) -> Result<BoundStream> {
-        BoundStream::new(self.0.clone(), Arc::new(stream))
+        BoundStream::new(self.0.clone(), SharedStream::new(stream))
     }
 
     /// Makes sure that `bytes` in one piece are free and registered, so that allocations which fit in them call

@@ -6,7 +6,7 @@ use super::placement::{MOST_BYTES, Need, UNIT};
 use crate::memory::{Backing, GRANULE, HandlePolicy};
 use crate::{Error, Result, Settings};
 
-/// Options for a [`Pool`](crate::Pool). In the default runtime, [`Settings`] replace the defaults given here.
+/// Options for a [`Pool`](crate::Pool). In the default runtime, the `DUNNAGE_*` settings replace the defaults given here.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct PoolOptions {

@@ -4,12 +4,8 @@
 //! events suffice: one is recorded again and again, while the other is left alone until it finishes, so that
 //! progress shows even on a stream that is never idle.
 
-use std::sync::Arc;
-
 use crate::Result;
-use crate::sys::{AsStream, Capture, Context, Event, StreamRef};
-
-pub(super) type SharedStream = Arc<dyn AsStream + Send + Sync>;
+use crate::sys::{AsStream, Capture, Context, Event, SharedStream, StreamRef};
 
 struct Mark {
     stamp: u64,

@@ -53,6 +53,8 @@ impl RegistrarOptions {
     }
 }
 
+const PANICKED: &str = "its callback panicked";
+
 struct Callbacks<R> {
     name: String,
     user: R,
@@ -60,14 +62,15 @@ struct Callbacks<R> {
 
 impl<R: Register> Backend for Callbacks<R> {
     fn refusal(&self, region: &PointerInfo) -> Option<String> {
-        self.user.refusal(region)
+        catch_unwind(AssertUnwindSafe(|| self.user.refusal(region))).unwrap_or_else(|_| Some(PANICKED.into()))
     }
 
     fn register(&self, region: &PointerInfo, range: &Range<usize>) -> Result<Handles> {
-        let cause = match catch_unwind(AssertUnwindSafe(|| self.user.register(region))) {
+        let register = || self.user.register(region).map_err(|error| error.to_string());
+        let cause = match catch_unwind(AssertUnwindSafe(register)) {
             Ok(Ok(handle)) => return Ok(Handles { handle, mapping: 0 }),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "its callback panicked".into(),
+            Ok(Err(cause)) => cause,
+            Err(_) => PANICKED.into(),
         };
         Err(Error::RegistrationFailed {
             registrar: self.name.clone(),

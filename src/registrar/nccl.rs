@@ -2,6 +2,7 @@
 
 mod collective;
 
+use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
@@ -13,7 +14,7 @@ use dashmap::Entry;
 use super::Registrar;
 use crate::cache::{Backend, Discipline, Gate, Handles};
 use crate::device::{MemoryKind, PointerInfo};
-use crate::sys::nccl::{RawComm, version_text};
+use crate::sys::nccl::{RawComm, from_functions, version_text};
 use crate::sys::{Context, NcclApi, NcclError, forked, not_forked};
 use crate::{Error, Result, Runtime};
 
@@ -49,9 +50,14 @@ impl NcclOptions {
         self
     }
 
-    /// The copy of NCCL that made the communicator, if it is linked statically or the process has several.
-    pub fn library(mut self, library: Arc<dyn NcclApi>) -> Self {
-        self.library = Some(library);
+    /// The copy of NCCL that made the communicator, if it is linked statically or the process has several. `resolve`
+    /// is called now, with names such as `ncclCommRegister`.
+    ///
+    /// # Safety
+    /// It returns null or the NCCL function of that name, all from one copy that stays loaded.
+    pub unsafe fn functions(mut self, resolve: impl Fn(&str) -> *mut c_void) -> Self {
+        // SAFETY: the contracts are the same.
+        self.library = Some(unsafe { from_functions(&resolve) });
         self
     }
 }
@@ -260,8 +266,12 @@ impl Nccl {
         })
     }
 
-    /// Undoes one [`lock`](Self::lock) whose guard was forgotten, for callers that cannot keep a guard.
-    pub fn unlock(&self) -> Result<()> {
+    /// For libdunnage: undoes one [`lock`](Self::lock) whose guard was forgotten.
+    ///
+    /// # Safety
+    /// If this thread holds the lock, then one of its holds is neither a live guard's nor dunnage's own.
+    #[doc(hidden)]
+    pub unsafe fn unlock(&self) -> Result<()> {
         not_forked()?;
         match self.gate().leave() {
             true => Ok(()),
@@ -308,6 +318,7 @@ pub struct CommGuard<'a> {
 
 impl Drop for CommGuard<'_> {
     fn drop(&mut self) {
-        let _ = self.nccl.unlock();
+        // SAFETY: the hold is this guard's, which ends here.
+        let _ = unsafe { self.nccl.unlock() };
     }
 }

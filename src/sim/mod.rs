@@ -6,15 +6,14 @@
 //!
 //! ```
 //! use dunnage::sim::{Profile, Sim};
-//! use dunnage::sys::{Context, CudaError, Platform};
+//! use dunnage::{CudaError, Pool, Runtime};
 //!
 //! let sim = Sim::new(Profile::default());
-//! let context = Context::primary(&sim.cuda()?, 0)?;
-//! let _current = context.enter()?;
-//! sim.fail("cuMemAlloc", 0, CudaError::OUT_OF_MEMORY);
-//! assert!(context.cuda().alloc(4096).is_err());
-//! assert!(context.cuda().alloc(4096).is_ok());
-//! assert_eq!(sim.usage().allocations, 1);
+//! let pool = Pool::new(&Runtime::new(sim.clone())?.device(0)?)?;
+//! sim.fail("cuMemMap", 0, CudaError::UNKNOWN);
+//! assert!(pool.alloc::<u8>(4096).is_err());
+//! let _buffer = pool.alloc::<u8>(4096)?;
+//! assert_eq!(sim.usage().mappings, 1);
 //! # Ok::<(), dunnage::Error>(())
 //! ```
 
@@ -34,7 +33,7 @@ use std::sync::Arc;
 pub use profile::{Addresses, Fabric, Gdrcopy, Profile};
 pub use usage::Usage;
 
-use crate::sys::cuda::{CudaResult, RawStream};
+use crate::sys::cuda::{CudaError, RawStream};
 use crate::sys::frees::Frees;
 use crate::sys::nccl::RawComm;
 use crate::sys::sealed::Sealed;
@@ -135,14 +134,14 @@ impl Sim {
     }
 
     /// Queues a kernel that touches no memory, so that the stream is busy until something waits for it.
-    pub fn stall(&self, stream: RawStream) -> CudaResult {
+    pub fn stall(&self, stream: RawStream) -> Result<(), CudaError> {
         Driver(self.0.clone())
             .on_stream("cuLaunchKernel", stream, |call, stream| call.submit(stream, Work::Nothing))
     }
 
     /// Queues a kernel that faults, so that waiting for it, or for work queued behind it, gives `LAUNCH_FAILED`.
     /// Unlike a GPU's, the context works again afterwards.
-    pub fn trap(&self, stream: RawStream) -> CudaResult {
+    pub fn trap(&self, stream: RawStream) -> Result<(), CudaError> {
         Driver(self.0.clone())
             .on_stream("cuLaunchKernel", stream, |call, stream| call.submit(stream, Work::Trap))
     }

@@ -69,7 +69,7 @@ pub struct Profile {
     pub rdma: bool,
     /// Whether dma-buf export is supported, as it is by default.
     pub dma_buf: bool,
-    /// Who sees RDMA writes without a flush: one of `abi::ORDERING_*`, the owner by default.
+    /// Who sees RDMA writes without a flush: a `CUGPUDirectRDMAWritesOrdering`, the owner by default.
     pub rdma_ordering: i32,
     /// Where new address ranges lie.
     pub addresses: Addresses,

@@ -53,7 +53,8 @@ pub(super) fn require(condition: bool, code: i32) -> Outcome {
     if condition { Ok(()) } else { Err(code) }
 }
 
-/// Objects behind pointer-like handles. The handle freed last is the next one given out.
+/// Objects behind pointer-like handles. The handle freed last is the next one given out. They are odd, by which
+/// the calls into a real driver know to refuse them.
 pub(super) struct Handles<T, const SORT: usize>(pub Slab<T>);
 
 impl<T, const SORT: usize> Default for Handles<T, SORT> {
@@ -64,11 +65,11 @@ impl<T, const SORT: usize> Default for Handles<T, SORT> {
 
 impl<T, const SORT: usize> Handles<T, SORT> {
     pub(super) fn handle(key: usize) -> usize {
-        (SORT << 32) + key * 16
+        (SORT << 32) + 1 + key * 16
     }
 
     fn key(handle: usize) -> Option<usize> {
-        handle.checked_sub(SORT << 32).filter(|offset| offset % 16 == 0).map(|offset| offset / 16)
+        handle.checked_sub(Self::handle(0)).filter(|offset| offset % 16 == 0).map(|offset| offset / 16)
     }
 
     pub(super) fn insert(&mut self, value: T) -> usize {

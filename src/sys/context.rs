@@ -42,6 +42,7 @@ impl Drop for Created {
 
 impl Context {
     /// Retains the primary context of a device, the one that the CUDA runtime uses.
+    #[doc(hidden)]
     pub fn primary(cuda: &Arc<dyn Cuda>, ordinal: usize) -> Result<Self> {
         not_forked()?;
         let count = cuda.device_count()? as usize;
@@ -65,6 +66,7 @@ impl Context {
     ///
     /// # Safety
     /// `raw` is a context of `cuda` that is not destroyed while `keeper` lives.
+    #[doc(hidden)]
     pub unsafe fn borrowed(
         cuda: &Arc<dyn Cuda>,
         raw: RawContext,
@@ -105,6 +107,7 @@ impl Context {
 
     /// The driver.
     #[inline]
+    #[doc(hidden)]
     pub fn cuda(&self) -> &Arc<dyn Cuda> {
         &self.0.cuda
     }
@@ -120,6 +123,7 @@ impl Context {
     }
 
     /// What was given to [`borrowed`](Self::borrowed), if it is a `T`.
+    #[doc(hidden)]
     pub fn keeper<T: Any>(&self) -> Option<&T> {
         self.0.keeper.as_ref()?.downcast_ref()
     }

@@ -65,6 +65,7 @@ impl GdrError {
     pub(crate) const MISSING: i32 = libc::ENOSYS;
 
     /// The failure of `call`.
+    #[doc(hidden)]
     pub fn new(call: &'static str, code: i32) -> Self {
         Self { call, code }
     }

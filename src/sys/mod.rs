@@ -1,7 +1,7 @@
 //! CUDA, NCCL and GDRCopy behind thin interfaces, loaded at run time.
 //!
-//! Most programs never name this module. It is public so that code written against it, such as the examples,
-//! runs unchanged on a GPU and on the [simulator](crate::sim). The traits are sealed: they may gain methods.
+//! Apart from what the crate's root exports, this is **not part of the interface** and may change in any release. It is
+//! public for our own C libraries, tests, benchmarks and examples, which so run on a GPU and on the simulator alike.
 
 mod context;
 pub mod cuda;
@@ -23,7 +23,7 @@ pub(crate) use fork::{forked, watch as watch_forks};
 pub use gdrcopy::{GdrApi, GdrError};
 pub use nccl::{NcclApi, NcclError};
 pub use stream::{AsStream, Event, Stream, StreamRef};
-pub(crate) use stream::{Capture, RelaxedCapture};
+pub(crate) use stream::{Capture, RelaxedCapture, SharedStream};
 
 use crate::Result;
 
@@ -31,13 +31,16 @@ pub(crate) mod sealed {
     pub trait Sealed {}
 }
 
-/// Where a runtime gets its libraries: [`System`] or a simulator.
+/// Where a runtime gets its libraries: [`System`] or a [simulator](crate::sim::Sim). It is sealed.
 pub trait Platform: sealed::Sealed + Send + Sync {
     /// The CUDA driver, initialised.
+    #[doc(hidden)]
     fn cuda(&self) -> Result<Arc<dyn Cuda>>;
     /// The NCCL that the process has loaded. With `load`, one is loaded if there is none.
+    #[doc(hidden)]
     fn nccl(&self, load: bool) -> Result<Arc<dyn NcclApi>>;
     /// GDRCopy's library.
+    #[doc(hidden)]
     fn gdrcopy(&self) -> Result<Arc<dyn GdrApi>>;
     #[doc(hidden)]
     fn frees(&self) -> &frees::Frees;

@@ -42,6 +42,28 @@ impl<S: AsStream + ?Sized> AsStream for Arc<S> {
     }
 }
 
+/// A stream that is kept alive. Its owner is asked for the handle once, as it need not give the same one twice.
+#[derive(Clone)]
+pub(crate) struct SharedStream {
+    raw: RawStream,
+    /// Never moved or borrowed mutably, so the borrow that gave `raw` can last as long as this does.
+    _owner: Arc<dyn Send + Sync>,
+}
+
+impl SharedStream {
+    pub(crate) fn new(owner: impl AsStream + Send + Sync + 'static) -> Self {
+        let owner = Arc::new(owner);
+        Self { raw: owner.as_stream().raw, _owner: owner }
+    }
+}
+
+impl AsStream for SharedStream {
+    #[inline]
+    fn as_stream(&self) -> StreamRef<'_> {
+        StreamRef { raw: self.raw, _borrow: PhantomData }
+    }
+}
+
 /// Whether work queued on a stream now would run, or be captured.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Capture {
@@ -152,6 +174,7 @@ impl StreamRef<'_> {
     }
 
     /// Makes later work on this stream wait for `event`, without blocking the host.
+    #[doc(hidden)]
     pub fn wait(self, context: &Context, event: &Event) -> Result<()> {
         if event.context.is_lost() {
             return Ok(());

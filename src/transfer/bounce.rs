@@ -233,22 +233,23 @@ impl Bounce {
         self.bytes = self.bytes.min(bytes);
     }
 
-    /// Whether the CPU can use it. A reset frees pinned memory, and a forked child does not inherit it.
-    fn is_on_host(&self) -> bool {
+    /// Whether it can be a slice. A reset frees pinned memory, and a forked child does not inherit it. A pool's host
+    /// memory cannot: work on an earlier buffer that was freed on the wrong stream may still be writing to it.
+    fn is_pinned(&self) -> bool {
         let Shared { region, device, .. } = &*self.pool.0;
-        !region.kind.is_device() && !device.context().is_lost()
+        region.kind == MemoryKind::PinnedHost && !device.context().is_lost()
     }
 
-    /// Its bytes, if they are host memory.
+    /// Its bytes, if its pool is [pinned](BouncePool::pinned).
     pub fn as_slice(&self) -> Option<&[u8]> {
         // SAFETY: the pool keeps the memory, and no copy uses a buffer while it is handed out.
-        self.is_on_host().then(|| unsafe { std::slice::from_raw_parts(self.address as _, self.bytes) })
+        self.is_pinned().then(|| unsafe { std::slice::from_raw_parts(self.address as _, self.bytes) })
     }
 
-    /// Its bytes, if they are host memory.
+    /// Its bytes, if its pool is [pinned](BouncePool::pinned).
     pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
         // SAFETY: as in `as_slice`, and it is handed out only once.
-        self.is_on_host().then(|| unsafe { std::slice::from_raw_parts_mut(self.address as _, self.bytes) })
+        self.is_pinned().then(|| unsafe { std::slice::from_raw_parts_mut(self.address as _, self.bytes) })
     }
 
     /// The receiver's half of the eager protocol: copies a range of its bytes, such as those behind your header,

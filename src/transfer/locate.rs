@@ -117,9 +117,9 @@ impl Inner {
     #[inline]
     pub(super) fn locate(&self, Span { address, bytes, known }: Span) -> Result<End> {
         let seen = match known {
-            Known::Region(region) => return Ok(End { address, region }),
+            Known::Region(region) if !region.kind.is_device() => return Ok(End { address, region }),
             _ if address == 0 => return Err(null()),
-            Known::Buffer => {
+            Known::Buffer | Known::Region(_) => {
                 let chunk = self.sight(address)?.filter(|seen| seen.owner != 0).ok_or_else(stranger)?;
                 return Ok(End { address, region: chunk.info });
             }

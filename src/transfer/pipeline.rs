@@ -112,7 +112,15 @@ impl Sending<'_> {
     }
 }
 
-/// A message on its way into GPU memory. Dropping it waits for the copies that it has queued.
+/// A message on its way into GPU memory. Dropping it waits for the copies that it has queued, so the target cannot be
+/// freed first:
+///
+/// ```compile_fail,E0505
+/// fn too_early(bounces: &dunnage::BouncePool, mut work: dunnage::Buffer<u8>) {
+///     let receiving = bounces.receive(&mut work, Default::default());
+///     drop(work);
+/// }
+/// ```
 #[must_use = "the message is complete only after `finish`"]
 pub struct Receiving<'a> {
     pipeline: Pipeline<'a>,

@@ -14,7 +14,7 @@ pub(super) enum Known {
     Nothing,
     /// It lies in a borrowed [`Buffer`], of this runtime or another.
     Buffer,
-    /// It lies in this live region. A slice counts as plain host memory.
+    /// It lies in this live region, of this runtime or another. A slice counts as plain host memory.
     Region(PointerInfo),
 }
 

@@ -11,13 +11,15 @@ use crate::cache::Region;
 use crate::sys::{AsStream, Context};
 
 /// A queued copy. Dropping it waits for the copy.
-struct Flight {
+struct Flight<'a> {
     fence: Fence,
+    /// It is here, in the type with the destructor, so that the borrow lasts until that has run.
+    _other_end: PhantomData<&'a [u8]>,
     /// The chunk at the other end, which so stays mapped even if the borrow is ended by `mem::forget`.
     _chunk: Option<Arc<Region>>,
 }
 
-impl Drop for Flight {
+impl Drop for Flight<'_> {
     fn drop(&mut self) {
         // A failure that repeats is a fault of the context, in which nothing runs any more.
         let _ = self.fence.wait().or_else(|_| self.fence.wait());
@@ -35,9 +37,8 @@ impl Drop for Flight {
 #[must_use = "the bytes can be had only through `wait`"]
 pub struct Staged<'a> {
     /// `None` if the copy was made at once. It ends before the buffer goes back.
-    flight: Option<Flight>,
+    flight: Option<Flight<'a>>,
     bounce: Bounce,
-    _other_end: PhantomData<&'a [u8]>,
 }
 
 #[derive(Clone, Copy)]
@@ -75,7 +76,8 @@ impl Staged<'_> {
                     copier.enqueue(whole, stream, |cuda| {
                         let context =
                             Context::borrowed(copier.runtime.cuda(), cuda.stream_context(stream.raw())?, ())?;
-                        flight = Some(Flight { fence: Fence::in_context(&context, stream)?, _chunk });
+                        let fence = Fence::in_context(&context, stream)?;
+                        flight = Some(Flight { fence, _other_end: PhantomData, _chunk });
                         Ok(())
                     })
                 }?;
@@ -83,7 +85,7 @@ impl Staged<'_> {
             _ => drop(copier.run(plan, options)?),
         }
         drop(restraint);
-        Ok(Self { flight, bounce, _other_end: PhantomData })
+        Ok(Self { flight, bounce })
     }
 
     /// Whether [`wait`](Self::wait) would return at once.

@@ -63,8 +63,7 @@ fn destroying_a_context_takes_only_its_memory(rig: &Rig) {
     registered(rig, &registrar, MIB);
     // SAFETY: the context is ours, and hooks tell dunnage of its end.
     let pool = unsafe {
-        let pool =
-            Pool::new(&runtime.device_in(Context::borrowed(runtime.cuda(), raw, ()).unwrap()).unwrap());
+        let pool = Pool::new(&runtime.device_in(raw, ()).unwrap());
         rig.cuda.context_destroy(raw).unwrap();
         pool.unwrap()
     };

@@ -261,6 +261,7 @@ fn a_thread_with_one_lock_only_tries_another() {
         drop(outer);
         step.wait();
         assert_eq!((sim.usage().mappings, sim.unmapped_while_registered()), (0, 0));
-        assert_fails(nccl.unlock(), ErrorKind::InvalidArgument, "does not hold");
+        // SAFETY: no guard is left.
+        assert_fails(unsafe { nccl.unlock() }, ErrorKind::InvalidArgument, "does not hold");
     });
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use dunnage::{AllocOptions, Result};
 
-use crate::args::{self, Out, unless_zero, versioned};
+use crate::args::{self, Out, is_on, unless_zero, versioned};
 use crate::call::{call, dunnage_status};
 use crate::handle;
 use crate::owner::in_pool_of;
@@ -18,7 +18,7 @@ pub struct dunnage_alloc_options {
     alignment: usize,
     /// What queries, leak lists and reports call the buffer.
     label: *const c_char,
-    /// Nonzero gives the buffer a chunk of its own, at offset zero.
+    /// DUNNAGE_ON gives the buffer a chunk of its own, at offset zero.
     dedicated: i64,
 }
 versioned!(dunnage_alloc_options);
@@ -26,7 +26,9 @@ versioned!(dunnage_alloc_options);
 pub(crate) unsafe fn alloc_options(options: *const dunnage_alloc_options) -> Result<AllocOptions> {
     let given = args::read(options)?;
     let options = unless_zero(AllocOptions::new(), given.alignment, AllocOptions::alignment);
-    Ok(args::text(given.label).into_iter().fold(options.dedicated(given.dedicated != 0), AllocOptions::label))
+    Ok(args::text(given.label)
+        .into_iter()
+        .fold(options.dedicated(is_on("dedicated", given.dedicated)?), AllocOptions::label))
 }
 
 /// A buffer with unspecified contents, ready for any stream. Zero bytes give NULL. It is blocking only at the pool's

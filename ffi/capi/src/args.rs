@@ -10,9 +10,10 @@ use std::ptr::NonNull;
 use dunnage::{Error, Result, StreamRef};
 
 use crate::call::invalid;
+use crate::pool::{DUNNAGE_DEFAULT, DUNNAGE_OFF, DUNNAGE_ON};
 
 /// No struct will ever be larger, so a `struct_size` above this was never set.
-const LARGEST_STRUCT: usize = 1024;
+const LARGEST_STRUCT: usize = 4096;
 const SIZE_FIELD: usize = size_of::<usize>();
 
 #[cold]
@@ -191,7 +192,26 @@ pub(crate) fn unless_zero<O>(options: O, value: usize, set: impl FnOnce(O, usize
     if value == 0 { options } else { set(options, value) }
 }
 
+/// An option that is on or off; `None` for the default.
+#[inline]
+pub(crate) fn switch(name: &str, value: impl Into<i64>) -> Result<Option<bool>> {
+    let value = value.into();
+    match value.try_into() {
+        Ok(DUNNAGE_DEFAULT) => Ok(None),
+        Ok(DUNNAGE_ON) => Ok(Some(true)),
+        Ok(DUNNAGE_OFF) => Ok(Some(false)),
+        _ => Err(unknown(name, value, "DUNNAGE_ON and DUNNAGE_OFF")),
+    }
+}
+
+/// A [`switch`] that is off by default.
+#[inline]
+pub(crate) fn is_on(name: &str, value: impl Into<i64>) -> Result<bool> {
+    Ok(switch(name, value)?.unwrap_or(false))
+}
+
 /// The error for a number that is none of its constants.
-pub(crate) fn unknown(name: &str, value: i32, constants: &str) -> Error {
+#[cold]
+pub(crate) fn unknown(name: &str, value: impl std::fmt::Display, constants: &str) -> Error {
     invalid(format!("`{name}` is {value}. Use one of {constants}."))
 }

@@ -5,10 +5,11 @@ use std::sync::OnceLock;
 
 use dunnage::{Copier, CopierOptions, CopyOptions, Error, GdrcopyPolicy, Result, Route, Source, Target};
 
-use crate::args::{self, Out, OutStructs, fixed_text, null, put_optional, unknown, unless_zero, versioned};
+use crate::args::{
+    self, Out, OutStructs, fixed_text, is_on, null, put_optional, switch, unknown, unless_zero, versioned,
+};
 use crate::call::{self, call, dunnage_status, invalid, runtime};
 use crate::handle;
-use crate::pool::{DUNNAGE_DEFAULT, DUNNAGE_OFF, DUNNAGE_ON};
 use crate::registrar::dunnage_registrar;
 
 /// There was nothing to move: zero bytes, or a range onto itself.
@@ -87,17 +88,9 @@ pub(crate) fn copier() -> Result<&'static Copier> {
     }
 }
 
-fn switch(name: &str, value: i32, default: bool) -> Result<bool> {
-    match value {
-        DUNNAGE_DEFAULT => Ok(default),
-        DUNNAGE_ON | DUNNAGE_OFF => Ok(value == DUNNAGE_ON),
-        other => Err(unknown(name, other, "DUNNAGE_ON and DUNNAGE_OFF")),
-    }
-}
-
 pub(crate) unsafe fn copy_options(options: *const dunnage_copy_options) -> Result<CopyOptions<'static>> {
     let given = args::read(options)?;
-    let options = match switch("progress_safe", given.progress_safe, false)? {
+    let options = match is_on("progress_safe", given.progress_safe)? {
         false => args::stream(given.stream).into(),
         true if given.stream.is_null() => CopyOptions::progress_safe(),
         true => {
@@ -151,8 +144,8 @@ pub unsafe extern "C" fn dunnage_copy_configure(options: *const dunnage_copier_o
     call(|| {
         let given = args::read(options)?;
         let policy = match (
-            switch("gdrcopy", given.gdrcopy, true)?,
-            switch("require_gdrcopy", given.require_gdrcopy, false)?,
+            switch("gdrcopy", given.gdrcopy)?.unwrap_or(true),
+            is_on("require_gdrcopy", given.require_gdrcopy)?,
         ) {
             (true, false) => GdrcopyPolicy::Auto,
             (true, true) => GdrcopyPolicy::Required,

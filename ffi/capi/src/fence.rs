@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 
-use dunnage::sys::Context;
 use dunnage::{Device, Fence, Result};
 
 use crate::args::{self, Out};
@@ -19,7 +18,7 @@ fn device_here(ordinal: c_int) -> Result<Device> {
         return call::device(ordinal);
     }
     // SAFETY: a current context is live, and a fence checks that it still is before each use.
-    runtime.device_in(unsafe { Context::borrowed(cuda, cuda.context_current()?, ()) }?)
+    unsafe { runtime.device_in(cuda.context_current()?, ()) }
 }
 
 /// Waits until all that a stream has queued is visible to a reader outside it, such as a NIC or MPI. It waits for no

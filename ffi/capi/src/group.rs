@@ -30,7 +30,7 @@ pub struct dunnage_group_info {
     /// The number of ranks.
     size: i32,
     /// The one DUNNAGE_HANDLE_TYPE_* that the ranks agreed on; zero for cuMemAlloc memory.
-    handle_type: u64,
+    handle_types: u64,
     /// Why that is not fabric, naming the rank or the pair of ranks; otherwise empty.
     fabric_fallback: [c_char; 384],
 }
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn dunnage_group_get_info(
             struct_size: 0,
             rank: group.rank() as i32,
             size: group.size() as i32,
-            handle_type: handle_types(group.handles()).into(),
+            handle_types: handle_types(group.handles()).into(),
             fabric_fallback: fixed_text(group.fabric_fallback().unwrap_or_default()),
         })
     })

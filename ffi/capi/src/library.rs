@@ -50,7 +50,7 @@ pub unsafe extern "C" fn dunnage_device_get_info(
     call(|| {
         let (out, device) = (OutStructs::one(out, "out")?, call::device(device)?);
         let (free_bytes, total_bytes) = device.context().memory_info()?;
-        let (simulated, name) = (device.runtime().cuda().is_simulated().into(), fixed_text(&device.name()?));
+        let (simulated, name) = (device.runtime().is_simulated().into(), fixed_text(&device.name()?));
         out.put(dunnage_device_info { struct_size: 0, free_bytes, total_bytes, simulated, name })
     })
 }

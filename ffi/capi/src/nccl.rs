@@ -1,12 +1,10 @@
 //! The NCCL registrar and its lock.
 
 use std::ffi::{c_char, c_void};
-use std::sync::Arc;
 
-use dunnage::sys::NcclApi;
 use dunnage::{Nccl, NcclOptions, Result};
 
-use crate::args::{self, Out, null, versioned};
+use crate::args::{self, Out, is_on, null, versioned};
 use crate::call::{call, dunnage_status, runtime};
 use crate::handle;
 use crate::registrar::{Sort, dunnage_registrar};
@@ -22,10 +20,10 @@ pub struct dunnage_nccl_function {
 #[repr(C)]
 pub struct dunnage_nccl_options {
     struct_size: usize,
-    /// Nonzero also takes memory that is not VMM device memory. NCCL does not use it for zero copy within a node, and
+    /// DUNNAGE_ON also takes memory that is not VMM device memory. NCCL does not use it for zero copy within a node, and
     /// ranks whose buffers differ in this can hang. Async-pool memory is refused regardless.
     allow_non_vmm: i32,
-    /// Nonzero makes it an error, not a fallback, when NCCL's own settings switch registration off.
+    /// DUNNAGE_ON makes it an error, not a fallback, when NCCL's own settings switch registration off.
     require_registration: i32,
     /// The NCCL that made the communicator, if it is linked statically or the process has several: an array that
     /// begins with DUNNAGE_NCCL_FUNCTIONS. By default the one copy that the process has loaded is used.
@@ -36,15 +34,17 @@ pub struct dunnage_nccl_options {
 versioned!(dunnage_nccl_options);
 
 impl dunnage_nccl_options {
-    /// The NCCL made of `functions`, if there are any.
-    pub(crate) unsafe fn library(&self) -> Result<Option<Arc<dyn NcclApi>>> {
+    unsafe fn options(&self) -> Result<NcclOptions> {
+        let options = NcclOptions::new()
+            .allow_non_vmm(is_on("allow_non_vmm", self.allow_non_vmm)?)
+            .require_registration(is_on("require_registration", self.require_registration)?);
         let mut named = Vec::new();
         for function in args::slice(self.functions, self.function_count, "functions")? {
             let name = args::text(function.name).ok_or_else(|| null("functions[].name"))?;
             named.push((name, function.address.map_or(0, |address| address as usize)));
         }
         let resolve = |name: &str| named.iter().find(|known| known.0 == name).map_or(0, |known| known.1) as _;
-        Ok((!named.is_empty()).then(|| dunnage::sys::nccl::from_functions(&resolve)))
+        Ok(if named.is_empty() { options } else { options.functions(resolve) })
     }
 }
 
@@ -56,11 +56,7 @@ pub unsafe extern "C" fn dunnage_registrar_nccl(
     out: *mut *mut dunnage_registrar,
 ) -> dunnage_status {
     call(|| {
-        let (out, given) = (Out::new(out, "out")?, args::read(options)?);
-        let options = NcclOptions::new()
-            .allow_non_vmm(given.allow_non_vmm != 0)
-            .require_registration(given.require_registration != 0);
-        let options = given.library()?.into_iter().fold(options, NcclOptions::library);
+        let (out, options) = (Out::new(out, "out")?, args::read(options)?.options()?);
         let nccl = Nccl::with_options(runtime()?, comm, options)?;
         out.put(handle::insert(dunnage_registrar { registrar: (*nccl).clone(), sort: Sort::Nccl(nccl) })?)
     })
@@ -75,7 +71,7 @@ pub extern "C" fn dunnage_nccl_lock(registrar: *mut dunnage_registrar) -> dunnag
 
 /// Undoes one dunnage_nccl_lock of this thread.
 #[unsafe(no_mangle)]
-pub extern "C" fn dunnage_nccl_unlock(registrar: *mut dunnage_registrar) -> dunnage_status {
+pub unsafe extern "C" fn dunnage_nccl_unlock(registrar: *mut dunnage_registrar) -> dunnage_status {
     call(|| handle::get(registrar)?.nccl()?.unlock())
 }
 

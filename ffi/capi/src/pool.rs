@@ -3,11 +3,9 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
 
-use dunnage::sys::Context;
-use dunnage::sys::cuda::RawContext;
-use dunnage::{Backing, Device, Error, HandlePolicy, Pool, PoolOptions, Result};
+use dunnage::{Backing, Device, Error, HandlePolicy, Pool, PoolOptions, RawContext, Result};
 
-use crate::args::{self, Out, unknown, unless_zero, versioned};
+use crate::args::{self, Out, switch, unknown, unless_zero, versioned};
 use crate::call::{self, call, dunnage_status, invalid, runtime};
 use crate::registrar::dunnage_registrar;
 use crate::{handle, owner};
@@ -90,11 +88,8 @@ impl dunnage_pool_options {
             other => return Err(unknown("backing", other, "DUNNAGE_BACKING_*")),
         };
         options = handle_policy(self.handles)?.into_iter().fold(options, PoolOptions::handles);
-        options = match self.peer_access {
-            DUNNAGE_DEFAULT => options,
-            DUNNAGE_ON | DUNNAGE_OFF => options.peer_access(self.peer_access == DUNNAGE_ON),
-            other => return Err(unknown("peer_access", other, "DUNNAGE_ON and DUNNAGE_OFF")),
-        };
+        options =
+            switch("peer_access", self.peer_access)?.into_iter().fold(options, PoolOptions::peer_access);
         options = unless_zero(options, self.limit, PoolOptions::limit);
         options = unless_zero(options, self.max_idle, PoolOptions::max_idle);
         Ok(unless_zero(options, self.chunk_bytes, PoolOptions::chunk_bytes))
@@ -104,9 +99,9 @@ impl dunnage_pool_options {
         if self.context.is_null() {
             return call::device(ordinal);
         }
-        let context = Context::borrowed(runtime()?.cuda(), RawContext(self.context as usize), ())?;
-        match context.ordinal() as c_int {
-            actual if actual == ordinal => runtime()?.device_in(context),
+        let device = runtime()?.device_in(RawContext(self.context as usize), ())?;
+        match device.ordinal() as c_int {
+            actual if actual == ordinal => Ok(device),
             actual => {
                 Err(invalid(format!("the context is of device {actual}, not {ordinal}. Pass that number.")))
             }

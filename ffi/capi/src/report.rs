@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use dunnage::sys::System;
+use dunnage::System;
 use dunnage::{Backing, Diagnosis};
 
 use crate::args::{self, Out, OutStructs, fixed_text, unknown, versioned};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use dunnage::{Descriptor, Export, ExportOptions, Import};
 
-use crate::args::{self, Out, put_optional, versioned};
+use crate::args::{self, Out, is_on, put_optional, versioned};
 use crate::call::{self, call, dunnage_status, runtime};
 use crate::handle;
 use crate::pool::handle_policy;
@@ -33,7 +33,7 @@ pub struct dunnage_export_options {
     /// One of DUNNAGE_HANDLES_*. By default the memory travels as a fabric handle if the pool has those, and otherwise
     /// as an fd.
     handles: i32,
-    /// Nonzero also takes a buffer that shares its chunk. The importer can then read and write all of that chunk.
+    /// DUNNAGE_ON also takes a buffer that shares its chunk. The importer can then read and write all of that chunk.
     expose_chunk: i32,
 }
 versioned!(dunnage_export_options);
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn dunnage_export_open(
         let given = args::read(options)?;
         let options = ExportOptions::new()
             .handles(handle_policy(given.handles)?.unwrap_or_default())
-            .expose_chunk(given.expose_chunk != 0);
+            .expose_chunk(is_on("expose_chunk", given.expose_chunk)?);
         let export = runtime()?.pool_of(ptr as usize)?.export(ptr as usize, &options)?;
         let mut bytes = export.descriptor().to_bytes().into_iter();
         out.put(handle::insert(dunnage_export(export))?)?;

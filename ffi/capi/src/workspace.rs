@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dunnage::{Nccl, Result, Workspace, WorkspaceOptions};
 
-use crate::args::{self, Out, OutStructs, fixed_text, put_optional, unknown, versioned};
+use crate::args::{self, Out, OutStructs, fixed_text, is_on, put_optional, unknown, versioned};
 use crate::call::{call, dunnage_status, invalid};
 use crate::group::{checked, dunnage_group, rank_of};
 use crate::handle;
@@ -48,7 +48,7 @@ pub struct dunnage_workspace_options {
     peer_count: usize,
     /// One of DUNNAGE_PEERS_*; by default no peer is mapped.
     peers: i32,
-    /// Nonzero makes it an error, not a fallback, where NCCL has no windows.
+    /// DUNNAGE_ON makes it an error, not a fallback, where NCCL has no windows.
     require_window: i32,
     /// The same, where any rank cannot reach a peer that it asked for.
     require_peers: i32,
@@ -69,7 +69,7 @@ pub struct dunnage_workspace_info {
     /// Its ncclWindow_t, which covers its capacity. All ranks have one, or none has.
     window: *mut c_void,
     /// The one DUNNAGE_HANDLE_TYPE_* that the ranks agreed on for it; zero for cuMemAlloc memory.
-    handle_type: u64,
+    handle_types: u64,
     /// Why that is not fabric; otherwise empty.
     fabric_fallback: [c_char; 384],
     /// The first pair of ranks of which one asked for the other and cannot reach it, and why; otherwise empty.
@@ -91,9 +91,9 @@ impl dunnage_workspace_options {
     unsafe fn options(&self) -> Result<WorkspaceOptions> {
         let mut options = WorkspaceOptions::new()
             .capacity(self.capacity)
-            .require_window(self.require_window != 0)
-            .require_peers(self.require_peers != 0)
-            .require_fabric(self.require_fabric != 0);
+            .require_window(is_on("require_window", self.require_window)?)
+            .require_peers(is_on("require_peers", self.require_peers)?)
+            .require_fabric(is_on("require_fabric", self.require_fabric)?);
         options = args::text(self.label).into_iter().fold(options, WorkspaceOptions::label);
         options =
             nccls(self.registrars, self.registrar_count)?.iter().fold(options, WorkspaceOptions::register);
@@ -180,7 +180,7 @@ pub unsafe extern "C" fn dunnage_workspace_get_info(
             bytes: workspace.bytes(),
             capacity: workspace.capacity(),
             window: workspace.window().unwrap_or(0) as _,
-            handle_type: handle_types(workspace.handles()).into(),
+            handle_types: handle_types(workspace.handles()).into(),
             fabric_fallback: fixed_text(workspace.fabric_fallback().unwrap_or_default()),
             peer_fallback: fixed_text(workspace.peer_fallback().unwrap_or_default()),
             window_fallback: fixed_text(workspace.window_fallback().unwrap_or_default()),

@@ -95,6 +95,8 @@ static void bad_values(dunnage_pool *pool) {
     FAILS(dunnage_alloc(pool, (size_t)-1, &ptr), INVALID, "negative");
     FAILS(dunnage_alloc_with(pool, 1, &odd, &ptr), INVALID, "power of two");
     FAILS(dunnage_set_log(9, NULL, NULL), INVALID, "DUNNAGE_LOG_");
+    dunnage_alloc_options neither = {.struct_size = sizeof neither, .dedicated = 2};
+    FAILS(dunnage_alloc_with(pool, 1, &neither, &ptr), INVALID, "DUNNAGE_ON and DUNNAGE_OFF");
 }
 
 static void handles(dunnage_pool *pool, dunnage_registrar *registrar) {

@@ -60,7 +60,7 @@ static void own_context(void) {
 
 static void queries(dunnage_pool *pool) {
     dunnage_alloc_options labelled = {.struct_size = sizeof labelled, .label = "pencil", .alignment = MIB};
-    dunnage_alloc_options dedicated = {.struct_size = sizeof dedicated, .dedicated = 1};
+    dunnage_alloc_options dedicated = {.struct_size = sizeof dedicated, .dedicated = DUNNAGE_ON};
     dunnage_buffer_info found = DUNNAGE_INIT(dunnage_buffer_info), list[2] = {DUNNAGE_INIT(dunnage_buffer_info)};
     dunnage_pointer_info region = DUNNAGE_INIT(dunnage_pointer_info);
     dunnage_range range;

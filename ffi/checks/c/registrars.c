@@ -79,13 +79,14 @@ static void foreign_memory(void) {
 }
 
 static void communicator(dunnage_pool *pool, void *buffer) {
-    dunnage_nccl_options lenient = {.struct_size = sizeof lenient, .allow_non_vmm = 1};
+    dunnage_nccl_options lenient = {.struct_size = sizeof lenient, .allow_non_vmm = DUNNAGE_ON};
+    dunnage_nccl_options strict = {.struct_size = sizeof strict, .allow_non_vmm = DUNNAGE_OFF};
     dunnage_registrar *nccl;
     ncclUniqueId id;
     ncclComm_t comm;
     CUdeviceptr legacy;
     OK(ncclGetUniqueId(&id) || ncclCommInitRank(&comm, 1, id, 0) || cuMemAlloc(&legacy, MIB));
-    OK(dunnage_registrar_nccl(comm, NULL, &nccl));
+    OK(dunnage_registrar_nccl(comm, &strict, &nccl));
     FAILS(dunnage_registrar_check_eligible(nccl, (void *)legacy), DUNNAGE_ERROR_INELIGIBLE, "VMM");
     dunnage_sim_fail("ncclCommRegister", 0, ncclSystemError);
     FAILS(dunnage_pool_attach(pool, nccl), DUNNAGE_ERROR_REGISTRATION_FAILED, "ncclSystemError");

@@ -60,6 +60,7 @@ impl CudaError {
 
     /// The failure of `call`, whose `_v2` or similar suffix is dropped.
     #[cold]
+    #[doc(hidden)]
     pub fn new(call: &'static str, code: i32) -> Self {
         Self { call: call.split_once('_').map_or(call, |(name, _)| name), code }
     }

@@ -56,6 +56,15 @@ impl Loaded {
         fork::watch();
         Ok(driver)
     }
+
+    /// Refuses a stream of the embedded simulator, which safe code can pass and the driver would follow as a pointer.
+    #[inline(always)]
+    fn real(&self, stream: RawStream) -> CudaResult<RawStream> {
+        match stream.0.is_multiple_of(2) || stream.is_default() || self.simulated {
+            true => Ok(stream),
+            false => Err(CudaError::new("a call on a simulator's stream", CudaError::INVALID_HANDLE)),
+        }
+    }
 }
 
 fn finished(result: CudaResult) -> CudaResult<bool> {
@@ -210,11 +219,11 @@ impl Memory for Loaded {
     }
 
     unsafe fn alloc_async(&self, bytes: usize, stream: RawStream) -> CudaResult<usize> {
-        output(|out| call!(self.cuMemAllocAsync(out, bytes, stream)))
+        output(|out| call!(self.cuMemAllocAsync(out, bytes, self.real(stream)?)))
     }
 
     unsafe fn free_async(&self, address: usize, stream: RawStream) -> CudaResult {
-        call!(self.cuMemFreeAsync(address, stream))
+        call!(self.cuMemFreeAsync(address, self.real(stream)?))
     }
 
     fn alloc_host(&self, bytes: usize) -> CudaResult<usize> {
@@ -356,35 +365,37 @@ impl Streams for Loaded {
     }
 
     unsafe fn stream_destroy(&self, stream: RawStream) -> CudaResult {
-        call!(self.cuStreamDestroy_v2(stream))
+        call!(self.cuStreamDestroy_v2(self.real(stream)?))
     }
 
     unsafe fn stream_synchronize(&self, stream: RawStream) -> CudaResult {
-        call!(self.cuStreamSynchronize(stream))
+        call!(self.cuStreamSynchronize(self.real(stream)?))
     }
 
     unsafe fn stream_query(&self, stream: RawStream) -> CudaResult<bool> {
-        finished(call!(self.cuStreamQuery(stream)))
+        finished(call!(self.cuStreamQuery(self.real(stream)?)))
     }
 
     unsafe fn stream_id(&self, stream: RawStream) -> CudaResult<u64> {
-        output(|out| call!(self.cuStreamGetId(stream, out)))
+        output(|out| call!(self.cuStreamGetId(self.real(stream)?, out)))
     }
 
     unsafe fn stream_context(&self, stream: RawStream) -> CudaResult<RawContext> {
-        output(|out| call!(self.cuStreamGetCtx(stream, out)))
+        output(|out| call!(self.cuStreamGetCtx(self.real(stream)?, out)))
     }
 
     unsafe fn stream_wait(&self, stream: RawStream, event: RawEvent) -> CudaResult {
-        call!(self.cuStreamWaitEvent(stream, event, 0))
+        call!(self.cuStreamWaitEvent(self.real(stream)?, event, 0))
     }
 
     unsafe fn launch_host(&self, stream: RawStream, function: HostFn) -> CudaResult {
-        hand_over(function, |data| call!(self.cuLaunchHostFunc(stream, run, data)))
+        hand_over(function, |data| call!(self.cuLaunchHostFunc(self.real(stream)?, run, data)))
     }
 
     unsafe fn add_callback(&self, stream: RawStream, function: StatusFn) -> CudaResult {
-        hand_over(function, |data| call!(self.cuStreamAddCallback(stream, run_with_status, data, 0)))
+        hand_over(function, |data| {
+            call!(self.cuStreamAddCallback(self.real(stream)?, run_with_status, data, 0))
+        })
     }
 
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> CudaResult {
@@ -392,15 +403,15 @@ impl Streams for Loaded {
     }
 
     unsafe fn copy_async(&self, to: usize, from: usize, bytes: usize, stream: RawStream) -> CudaResult {
-        call!(self.cuMemcpyAsync(to, from, bytes, stream))
+        call!(self.cuMemcpyAsync(to, from, bytes, self.real(stream)?))
     }
 
     unsafe fn copy_3d_async(&self, copy: &Copy3d, stream: RawStream) -> CudaResult {
-        call!(self.cuMemcpy3DAsync_v2(copy, stream))
+        call!(self.cuMemcpy3DAsync_v2(copy, self.real(stream)?))
     }
 
     unsafe fn fill_async(&self, to: usize, value: u8, bytes: usize, stream: RawStream) -> CudaResult {
-        call!(self.cuMemsetD8Async(to, value, bytes, stream))
+        call!(self.cuMemsetD8Async(to, value, bytes, self.real(stream)?))
     }
 
     fn event_create(&self, flags: u32) -> CudaResult<RawEvent> {
@@ -412,7 +423,7 @@ impl Streams for Loaded {
     }
 
     unsafe fn event_record(&self, event: RawEvent, stream: RawStream) -> CudaResult {
-        call!(self.cuEventRecord(event, stream))
+        call!(self.cuEventRecord(event, self.real(stream)?))
     }
 
     unsafe fn event_query(&self, event: RawEvent) -> CudaResult<bool> {
@@ -424,13 +435,13 @@ impl Streams for Loaded {
     }
 
     unsafe fn capture_status(&self, stream: RawStream) -> CudaResult<i32> {
-        output(|out| call!(self.cuStreamIsCapturing(stream, out)))
+        output(|out| call!(self.cuStreamIsCapturing(self.real(stream)?, out)))
     }
 
     unsafe fn capture_info(&self, stream: RawStream) -> CudaResult<Option<CaptureInfo>> {
         let (mut status, mut id, mut graph) = (0, 0, RawGraph(0));
         call!(self.cuStreamGetCaptureInfo_v2(
-            stream,
+            self.real(stream)?,
             &mut status,
             &mut id,
             &mut graph,
@@ -445,11 +456,11 @@ impl Streams for Loaded {
     }
 
     unsafe fn begin_capture(&self, stream: RawStream, mode: i32) -> CudaResult {
-        call!(self.cuStreamBeginCapture_v2(stream, mode))
+        call!(self.cuStreamBeginCapture_v2(self.real(stream)?, mode))
     }
 
     unsafe fn end_capture(&self, stream: RawStream) -> CudaResult<RawGraph> {
-        output(|out| call!(self.cuStreamEndCapture(stream, out)))
+        output(|out| call!(self.cuStreamEndCapture(self.real(stream)?, out)))
     }
 
     unsafe fn graph_on_death(&self, graph: RawGraph, function: HostFn) -> CudaResult {
@@ -466,7 +477,7 @@ impl Streams for Loaded {
     }
 
     unsafe fn graph_launch(&self, executable: RawGraphExec, stream: RawStream) -> CudaResult {
-        call!(self.cuGraphLaunch(executable, stream))
+        call!(self.cuGraphLaunch(executable, self.real(stream)?))
     }
 
     unsafe fn graph_destroy(&self, graph: RawGraph) -> CudaResult {

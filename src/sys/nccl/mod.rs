@@ -66,6 +66,7 @@ impl NcclError {
     pub const MISSING: i32 = -1;
 
     /// The failure of `call`.
+    #[doc(hidden)]
     pub fn new(call: &'static str, code: i32) -> Self {
         Self { call, code }
     }
@@ -101,7 +102,7 @@ pub fn version_text(code: i32) -> String {
 ///
 /// # Safety
 /// `resolve` returns null or the NCCL function of that name, all from one copy that stays loaded.
-pub unsafe fn from_functions(resolve: &dyn Fn(&str) -> *mut c_void) -> Arc<dyn NcclApi> {
+pub(crate) unsafe fn from_functions(resolve: &dyn Fn(&str) -> *mut c_void) -> Arc<dyn NcclApi> {
     // SAFETY: the caller's promise is the table's.
     Arc::new(unsafe { Loaded::resolve(resolve) })
 }

@@ -71,7 +71,8 @@ impl std::ops::Deref for Handle {
 impl Drop for Registrar {
     fn drop(&mut self) {
         if let Sort::Nccl { nccl, locks, .. } = &self.sort {
-            (0..*locks).for_each(|_| nccl.unlock().unwrap());
+            // SAFETY: that many guards were forgotten.
+            (0..*locks).for_each(|_| unsafe { nccl.unlock() }.unwrap());
         }
         self.ledger.lock().end_registrar(self.handle.id());
     }
@@ -237,7 +238,8 @@ impl World {
         let index = input.index(&self.registrars)?;
         let Sort::Nccl { nccl, locks, .. } = &mut self.registrars[index].sort else { return None };
         if input.one_in(2) {
-            assert_eq!(nccl.unlock().is_ok(), *locks > 0);
+            // SAFETY: every guard was forgotten.
+            assert_eq!(unsafe { nccl.unlock() }.is_ok(), *locks > 0);
             *locks = locks.saturating_sub(1);
         } else {
             std::mem::forget(nccl.lock().ok()?);
