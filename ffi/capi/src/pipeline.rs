@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use dunnage::{Receiving, Result, Sending};
+use dunnage::{BouncePool, CopyOptions, Receiving, Result, Sending};
 
 use crate::args::Out;
 use crate::bounce::{dunnage_bounce, dunnage_bounce_pool, would_wait};
@@ -20,8 +20,18 @@ enum Direction {
 pub struct dunnage_pipeline(Mutex<Option<Direction>>);
 
 impl dunnage_pipeline {
-    fn open(direction: Direction) -> Result<*mut Self> {
-        handle::insert(Self(Mutex::new(Some(direction))))
+    /// Starts a pipeline in either direction.
+    unsafe fn open(
+        bounces: *mut dunnage_bounce_pool,
+        options: *const dunnage_copy_options,
+        out: *mut *mut Self,
+        start: impl FnOnce(&BouncePool, CopyOptions<'static>) -> Result<Direction>,
+    ) -> dunnage_status {
+        call(|| {
+            let out = Out::new(out, "out")?;
+            let direction = start(&handle::get(bounces)?.0, copy_options(options)?)?;
+            out.put(handle::insert(Self(Mutex::new(Some(direction))))?)
+        })
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Direction>> {
@@ -39,11 +49,8 @@ pub unsafe extern "C" fn dunnage_pipeline_send(
     options: *const dunnage_copy_options,
     out: *mut *mut dunnage_pipeline,
 ) -> dunnage_status {
-    call(|| {
-        let (out, bounces) = (Out::new(out, "out")?, handle::get(bounces)?);
-        out.put(dunnage_pipeline::open(Direction::Sending(
-            bounces.0.send(source(src, bytes), copy_options(options)?)?,
-        ))?)
+    dunnage_pipeline::open(bounces, options, out, |bounces, options| {
+        bounces.send(source(src, bytes), options).map(Direction::Sending)
     })
 }
 
@@ -56,11 +63,8 @@ pub unsafe extern "C" fn dunnage_pipeline_receive(
     options: *const dunnage_copy_options,
     out: *mut *mut dunnage_pipeline,
 ) -> dunnage_status {
-    call(|| {
-        let (out, bounces) = (Out::new(out, "out")?, handle::get(bounces)?);
-        out.put(dunnage_pipeline::open(Direction::Receiving(
-            bounces.0.receive(target(dst, bytes), copy_options(options)?)?,
-        ))?)
+    dunnage_pipeline::open(bounces, options, out, |bounces, options| {
+        bounces.receive(target(dst, bytes), options).map(Direction::Receiving)
     })
 }
 
