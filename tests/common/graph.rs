@@ -20,8 +20,12 @@ pub struct Executable {
 impl Rig {
     /// Captures what `body` queues on `stream` in global mode, and asserts that the capture stayed valid.
     pub fn capture(&self, stream: impl AsStream, body: impl FnOnce()) -> Graph {
+        self.capture_in(abi::MODE_GLOBAL, stream, body)
+    }
+
+    pub fn capture_in(&self, mode: i32, stream: impl AsStream, body: impl FnOnce()) -> Graph {
         // SAFETY: the stream is borrowed.
-        self.on_stream(&stream, |raw| unsafe { self.cuda.begin_capture(raw, abi::MODE_GLOBAL) }).unwrap();
+        self.on_stream(&stream, |raw| unsafe { self.cuda.begin_capture(raw, mode) }).unwrap();
         // A capture that a panic left open would fail the tests that follow.
         let outcome = catch_unwind(AssertUnwindSafe(body));
         let _current = self.context.enter().unwrap();

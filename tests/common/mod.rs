@@ -164,9 +164,13 @@ impl Rig {
 
     /// Keeps the stream busy: on a GPU for about 100 ms, and on the simulator until something waits for it.
     pub fn stall(&self, stream: impl AsStream) {
+        self.stall_for(stream, Duration::from_millis(100));
+    }
+
+    pub fn stall_for(&self, stream: impl AsStream, time: Duration) {
         self.on_stream(stream, |stream| match &self.sim {
             Some(sim) => sim.stall(stream).unwrap(),
-            None => spin::launch(&*self.cuda, stream, Duration::from_millis(100)),
+            None => spin::launch(&*self.cuda, stream, time),
         });
     }
 

@@ -1,0 +1,39 @@
+//! The socket over which the two ranks agree on the host.
+
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use crate::watchdog::step;
+
+pub struct Peer {
+    /// This rank's number.
+    pub rank: usize,
+    socket: UnixStream,
+}
+
+impl Peer {
+    pub fn new(rank: usize) -> Self {
+        Self { rank, socket: std::io::stdin().as_fd().try_clone_to_owned().unwrap().into() }
+    }
+
+    /// Waits until the other rank is at the same point. One thread at a time may call this.
+    pub fn meet(&self, point: &'static str) {
+        self.agree(point, []);
+    }
+
+    /// As `meet`, and gives both ranks the value of rank 0.
+    pub fn agree<const N: usize>(&self, point: &'static str, value: [u8; N]) -> [u8; N] {
+        step("waiting for the other rank at", point);
+        let check = crc32fast::hash(point.as_bytes()).to_le_bytes();
+        let (mut their_check, mut theirs) = ([0; 4], [0; N]);
+        (&self.socket)
+            .write_all(&[&check[..], &value].concat())
+            .and_then(|()| (&self.socket).read_exact(&mut their_check))
+            .and_then(|()| (&self.socket).read_exact(&mut theirs))
+            .expect("the other rank has ended, and its output says why");
+        assert_eq!(their_check, check, "the other rank is not at {point}");
+        step("past", point);
+        if self.rank == 0 { value } else { theirs }
+    }
+}

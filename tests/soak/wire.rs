@@ -1,0 +1,239 @@
+//! Exchanges and communicators. One thread of each rank has the wire at a time, and both work out the same plan from
+//! the number of the turn. So one exchange is in flight at most, and all collective calls match.
+
+use std::sync::atomic::Ordering;
+
+use dunnage::sys::nccl::{RawComm, UniqueId};
+use dunnage::sys::{NcclApi, Stream};
+use dunnage::{AsStream, Nccl, NcclOptions};
+use fastrand::Rng;
+
+use crate::Site;
+use crate::common::{MIB, Vmm};
+use crate::data::Pattern;
+use crate::rooms::Room;
+use crate::session::Session;
+use crate::watchdog::{step, task};
+use crate::worker::Worker;
+
+pub const COMMUNICATORS: &str = "communicators made and destroyed";
+const NCCL_EVICTIONS: &str = "NCCL registrations evicted by hooks";
+
+type Exchange = fn(&Turn);
+
+const EXCHANGES: [(&str, Exchange); 4] = [
+    ("exchange: pool, freed in stream order", |turn| turn.in_stream_order()),
+    ("exchange: pool, freed plainly while running", |turn| turn.freed_plainly()),
+    ("exchange: foreign, unmapped while running", |turn| turn.unmapped()),
+    ("exchange: foreign, remapped before", |turn| turn.remapped()),
+];
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    EXCHANGES.iter().map(|exchange| exchange.0).chain([COMMUNICATORS, NCCL_EVICTIONS])
+}
+
+fn nccl(site: &Site) -> std::sync::Arc<dyn NcclApi> {
+    site.rig.platform.nccl(true).unwrap()
+}
+
+fn connect(site: &Site, api: &dyn NcclApi) -> RawComm {
+    let id = if site.peer.rank == 0 { api.unique_id().unwrap() } else { UniqueId::default() };
+    let id = UniqueId(site.peer.agree("a communicator's start", id.0));
+    step("in", "ncclCommInitRank");
+    api.init_rank(2, id, site.peer.rank as i32).unwrap()
+}
+
+/// Deregistering talks to the other rank, so both have finished with it before either destroys it.
+fn disconnect(site: &Site, api: &dyn NcclApi, comm: RawComm) {
+    site.peer.meet("a communicator's end");
+    step("in", "ncclCommDestroy");
+    // SAFETY: the communicator is ours and idle, and is not used again.
+    unsafe { api.destroy(comm) }.unwrap();
+}
+
+fn queue(
+    site: &Site,
+    api: &dyn NcclApi,
+    comm: RawComm,
+    stream: impl AsStream,
+    ends: [usize; 2],
+    bytes: usize,
+) {
+    let (other, stream) = (1 - site.peer.rank as i32, stream.as_stream().raw());
+    site.peer.meet("the start of an exchange");
+    step("in", "ncclSend, ncclRecv and ncclGroupEnd");
+    api.group_start().unwrap();
+    // SAFETY: no other thread is in the communicator, the stream is borrowed, and the test vouches for the memory.
+    unsafe {
+        api.send(ends[0], bytes, other, comm, stream).unwrap();
+        api.recv(ends[1], bytes, other, comm, stream).unwrap();
+        api.group_end().unwrap();
+    }
+    site.peer.meet("an exchange that is queued");
+}
+
+/// One communicator's life, with no registrar and no pool.
+pub fn without_dunnage(site: &Site) {
+    task("NCCL alone");
+    let (api, context) = (nccl(site), &site.rig.context);
+    let (comm, memory, stream) =
+        (connect(site, &*api), Vmm::new(context, 2 * MIB), Stream::new(context).unwrap());
+    queue(site, &*api, comm, &stream, [memory.address, memory.address + MIB], MIB);
+    stream.synchronize().unwrap();
+    disconnect(site, &*api, comm);
+}
+
+/// A communicator that is attached to the pool. Making and ending it are blocking.
+struct Communicator {
+    raw: RawComm,
+    registrar: Nccl,
+}
+
+impl Communicator {
+    fn new(session: &Session, api: &dyn NcclApi) -> Self {
+        let (raw, options) = (connect(session.site, api), NcclOptions::new().require_registration(true));
+        step("in", "attach");
+        // SAFETY: `end` closes the registrar before the communicator goes, and its lock is held around each enqueue.
+        let registrar = unsafe { Nccl::with_options(session.pool.device().runtime(), raw, options) }.unwrap();
+        session.pool.attach(&registrar).unwrap();
+        Self { raw, registrar }
+    }
+
+    fn end(self, session: &Session, api: &dyn NcclApi) {
+        step("in", "close");
+        session.count(NCCL_EVICTIONS, self.registrar.stats().invalidations);
+        // Another thread that is growing the pool holds a lease for a moment.
+        while let Err(error) = self.registrar.close() {
+            assert_eq!(error.kind(), dunnage::ErrorKind::Busy, "{error}");
+            session.count("closes that were refused and tried again", 1);
+        }
+        drop(self.registrar);
+        disconnect(session.site, api, self.raw);
+        session.count(COMMUNICATORS, 1);
+    }
+}
+
+pub struct Wire {
+    api: std::sync::Arc<dyn NcclApi>,
+    /// The first lasts for the session, and the second is replaced twice a round.
+    communicators: Vec<Communicator>,
+    /// Foreign memory whose address stays.
+    fixed: Vmm,
+    turn: u64,
+    turns_a_round: u64,
+}
+
+fn foreign(site: &Site, bytes: usize) -> Vmm {
+    Vmm::new(&site.rig.context, bytes.next_multiple_of(2 * MIB))
+}
+
+impl Wire {
+    pub fn new(session: &Session) -> Self {
+        let api = nccl(session.site);
+        let communicators = vec![Communicator::new(session, &*api)];
+        let fixed = foreign(session.site, 2 * session.site.patterns.largest);
+        Self { api, communicators, fixed, turn: 0, turns_a_round: 0 }
+    }
+
+    pub fn begin_round(&mut self, session: &Session, turns: u64) {
+        self.turns_a_round = turns;
+        session.round_is_over.store(turns == 0, Ordering::SeqCst);
+    }
+
+    pub fn end(self, session: &Session) {
+        self.communicators.into_iter().rev().for_each(|communicator| communicator.end(session, &*self.api));
+    }
+
+    pub fn take_turn(&mut self, worker: &Worker) {
+        let session = worker.session;
+        if session.round_is_over.load(Ordering::SeqCst) {
+            return;
+        }
+        if self.turn.is_multiple_of(self.turns_a_round / 2) {
+            task("replacing a communicator");
+            session.rooms.blocking("a communicator", || {
+                self.communicators.drain(1..).for_each(|old| old.end(session, &*self.api));
+                self.communicators.push(Communicator::new(session, &*self.api));
+            });
+        }
+        let (patterns, rank) = (&session.site.patterns, session.site.peer.rank);
+        let mut random = Rng::with_seed(self.turn);
+        let first = patterns.any(&mut random);
+        let both = [first, patterns.sized(&mut random, first.bytes)];
+        let (name, exchange) = EXCHANGES[self.turn as usize % EXCHANGES.len()];
+        let communicator = &self.communicators[self.turn as usize / EXCHANGES.len() % 2];
+        task(name);
+        exchange(&Turn { wire: self, worker, communicator, ours: both[rank], theirs: both[1 - rank] });
+        session.count(name, 1);
+        self.turn += 1;
+        session.round_is_over.store(self.turn.is_multiple_of(self.turns_a_round), Ordering::SeqCst);
+    }
+}
+
+/// One exchange. It has finished on this rank by the end of the turn.
+struct Turn<'a> {
+    wire: &'a Wire,
+    worker: &'a Worker<'a>,
+    communicator: &'a Communicator,
+    ours: Pattern,
+    theirs: Pattern,
+}
+
+impl Turn<'_> {
+    fn queue(&self, send: usize, receive: usize) {
+        let (Worker { session, bound, .. }, Communicator { raw, registrar }) =
+            (self.worker, self.communicator);
+        for address in [send, receive] {
+            let lease = registrar.lookup(address, self.ours.bytes).unwrap();
+            assert!(lease.is_some(), "{address:#x} is not registered");
+        }
+        session.site.patterns.write(bound, send, self.ours);
+        session.rooms.within(Room::Queuing, "the communicator's lock", || {
+            let _lock = registrar.lock().unwrap();
+            queue(session.site, &*self.wire.api, *raw, bound, [send, receive], self.ours.bytes);
+        });
+    }
+
+    fn register(&self, memory: &Vmm) {
+        step("in", "acquire");
+        drop(self.communicator.registrar.acquire(memory.address, memory.bytes).unwrap());
+    }
+
+    fn in_stream_order(&self) {
+        let Worker { bound, scratch, .. } = self.worker;
+        let [send, receive] = [(); 2].map(|()| bound.alloc::<u8>(self.ours.bytes).unwrap());
+        self.queue(send.address(), receive.address());
+        scratch.fetch(bound, receive.address(), self.theirs.bytes);
+        [send, receive].into_iter().for_each(|buffer| buffer.free().unwrap());
+        self.worker.wait_for(bound);
+        self.worker.expect(self.theirs);
+    }
+
+    fn freed_plainly(&self) {
+        let Worker { session, bound, .. } = self.worker;
+        let [send, receive] = [(); 2].map(|()| session.pool.alloc::<u8>(self.ours.bytes).unwrap());
+        self.queue(send.address(), receive.address());
+        session.rooms.blocking("a plain free", || send.free().unwrap());
+        self.worker.check(&self.worker.bare, receive.address(), self.theirs);
+        receive.free_on(bound).unwrap();
+    }
+
+    fn unmapped(&self) {
+        let session = self.worker.session;
+        let [send, receive] = [(); 2].map(|()| foreign(session.site, self.ours.bytes));
+        [&send, &receive].into_iter().for_each(|memory| self.register(memory));
+        self.queue(send.address, receive.address);
+        session.rooms.blocking("cuMemUnmap of what is being sent", || drop(send));
+        self.worker.check(&self.worker.bare, receive.address, self.theirs);
+        session.rooms.blocking("cuMemUnmap of what was received", || drop(receive));
+    }
+
+    fn remapped(&self) {
+        let (session, memory) = (self.worker.session, &self.wire.fixed);
+        session.rooms.blocking("a remap", || memory.remap());
+        self.register(memory);
+        let receive = memory.address + memory.bytes / 2;
+        self.queue(memory.address, receive);
+        self.worker.check(&self.worker.bound, receive, self.theirs);
+    }
+}
