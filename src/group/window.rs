@@ -64,7 +64,7 @@ impl Window {
             let transport = group.0.transport.as_ref().map(CommRef::lock).transpose()?;
             let entered = comm.enter()?;
             let (rank, size) = entered.place()?;
-            let member = Member { rank: rank as u32, size: size as u32, version: entered.version()? };
+            let member = Member { rank: rank as u32, size: size as u32, version: entered.version() };
             Ok((member, comm.acquire(chunk)?, entered, transport))
         };
         let ((_, lease, entered, _transport), members) = channel.after(prepare(), |prepared| prepared.0)?;

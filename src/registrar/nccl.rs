@@ -1,21 +1,22 @@
 //! The registrar for one NCCL communicator.
 
 mod collective;
+mod communicator;
 
 use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Deref, Range};
-use std::sync::{Arc, OnceLock};
+use std::ops::Deref;
+use std::sync::Arc;
 
 pub(crate) use collective::CommRef;
+use communicator::{Communicator, check_ready};
 use dashmap::Entry;
 
 use super::Registrar;
-use crate::cache::{Backend, Discipline, Gate, Handles};
-use crate::device::{MemoryKind, PointerInfo};
+use crate::cache::{Discipline, Gate};
 use crate::sys::nccl::{RawComm, from_functions, version_text};
-use crate::sys::{Context, NcclApi, NcclError, forked, not_forked};
+use crate::sys::{NcclApi, forked, not_forked};
 use crate::{Error, Result, Runtime};
 
 /// `ncclCommRegister` came with 2.19.
@@ -71,105 +72,6 @@ impl fmt::Debug for NcclOptions {
     }
 }
 
-struct Communicator {
-    name: String,
-    api: Arc<dyn NcclApi>,
-    comm: RawComm,
-    context: Context,
-    options: NcclOptions,
-    skipped: OnceLock<&'static str>,
-    windows: collective::Windows,
-}
-
-impl Communicator {
-    /// The caller holds the gate of an open registrar.
-    fn check_ready(&self) -> Result<()> {
-        // SAFETY: the communicator is live by `from_raw`'s contract, and we hold its gate.
-        match unsafe { self.api.async_error(self.comm) }? {
-            0 => Ok(()),
-            NcclError::IN_PROGRESS => Err(Error::Busy(
-                "the communicator is not ready. Poll ncclCommGetAsyncError until it is, or reserve ahead."
-                    .into(),
-            )),
-            code => Err(NcclError::new("an earlier operation", code).into()),
-        }
-    }
-
-    fn try_register(&self, region: &PointerInfo) -> Result<usize, String> {
-        let _current = self.context.enter().map_err(|error| error.to_string())?;
-        self.check_ready().map_err(|error| error.to_string())?;
-        // SAFETY: the communicator is live and we hold its gate; NCCL only records the range.
-        let handle = unsafe { self.api.register(self.comm, region.base, region.bytes) };
-        let handle = handle.map_err(|error| error.to_string())?;
-        if handle == 0 {
-            let reason = match region.kind.is_device() {
-                true => {
-                    "registration is switched off in NCCL's own settings, so it copies instead. Unset NCCL_LOCAL_REGISTER and NCCL_P2P_USE_CUDA_MEMCPY."
-                }
-                false => "NCCL skips memory that is on the host, so it copies instead. Use device memory.",
-            };
-            if self.options.require_registration {
-                return Err(reason.into());
-            }
-            if self.skipped.set(reason).is_ok() {
-                tracing::info!(registrar = self.name, reason, "NCCL registered nothing");
-            }
-        }
-        Ok(handle)
-    }
-}
-
-impl Backend for Arc<Communicator> {
-    fn refusal(&self, region: &PointerInfo) -> Option<String> {
-        let ours = self.context.ordinal();
-        match (region.kind, region.device) {
-            (MemoryKind::AsyncPool, _) => Some(
-                "async-pool memory is reused without notice, and NCCL would move the wrong bytes. Allocate from a dunnage pool.".into(),
-            ),
-            (kind, Some(device)) if kind.is_device() && device as usize != ours => Some(format!(
-                "it is on device {device}, and the communicator on device {ours}. Use a pool of that device."
-            )),
-            (kind, _) if kind != MemoryKind::Vmm && !self.options.allow_non_vmm => Some(format!(
-                "it is {kind}, and zero copy needs VMM memory on the device. Use a pool with the VMM backing, or allow other memory in the registrar's options."
-            )),
-            _ => None,
-        }
-    }
-
-    fn register(&self, region: &PointerInfo, range: &Range<usize>) -> Result<Handles> {
-        self.try_register(region).map(|handle| Handles { handle, mapping: 0 }).map_err(|cause| {
-            Error::RegistrationFailed {
-                registrar: self.name.clone(),
-                base: range.start,
-                bytes: range.len(),
-                cause,
-            }
-        })
-    }
-
-    fn deregister(&self, range: &Range<usize>, Handles { handle, .. }: Handles) {
-        self.close_window(range.start);
-        // After a reset or the driver's shutdown, the communicator cannot be used.
-        if handle == 0 || self.context.is_lost() {
-            return;
-        }
-        // NCCL may leave another device current.
-        let _current = self.context.enter();
-        // SAFETY: the communicator is live by `from_raw`'s contract, we hold its gate, and the handle is ours.
-        if let Err(error) = unsafe { self.api.deregister(self.comm, handle) } {
-            tracing::warn!(registrar = self.name, %error, "could not deregister");
-        }
-    }
-
-    fn quiesce(&self) -> Result<()> {
-        self.context.synchronize()
-    }
-
-    fn fallback(&self) -> Option<String> {
-        self.skipped.get().map(|&reason| reason.into())
-    }
-}
-
 /// The [`Registrar`] for one NCCL communicator.
 ///
 /// NCCL wants one thread at a time per communicator. These calls may use it: attaching, detaching and closing; an
@@ -177,6 +79,9 @@ impl Backend for Arc<Communicator> {
 /// an attached pool. A program whose other threads enqueue on the communicator meanwhile holds [`lock`](Self::lock)
 /// around those enqueues, or reserves ahead. None of those is collective; only calls on a
 /// [`Group`](crate::Group) and its workspaces are.
+///
+/// On a non-blocking communicator, registering fails while a call is in progress, and deregistering waits for its
+/// end or for [`abandon`](Self::abandon).
 ///
 /// Dropping it is **blocking**, like [`close`](Registrar::close).
 #[derive(Clone)]
@@ -217,16 +122,23 @@ impl Nccl {
             ));
         }
         let api = options.library.clone().map_or_else(|| runtime.0.platform.nccl(false), Ok)?;
-        check_version(&*api)?;
+        let version = check_version(&*api)?;
         // SAFETY: the caller vouches for the communicator.
-        let device = runtime.device(unsafe { api.device(comm) }? as usize)?;
+        let ordinal = unsafe {
+            // NCCL takes a communicator that is not ready for a bad argument.
+            api.device(comm).map_err(|error| match check_ready(&*api, comm) {
+                Err(busy @ Error::Busy(_)) => busy,
+                _ => error.into(),
+            })
+        }?;
+        let context = runtime.device(ordinal as usize)?.context().clone();
         let name = format!("NCCL communicator {:#x}", comm.0);
-        let context = device.context().clone();
-        let (skipped, windows) = Default::default();
+        let (client, skipped, windows) = Default::default();
         let backend =
-            Arc::new(Communicator { name: name.clone(), api, comm, context, options, skipped, windows });
-        let registrar =
-            Registrar::new(runtime, name, backend.clone(), Discipline::Communicator(Gate::default()));
+            Arc::new(Communicator { name, api, version, comm, context, options, client, skipped, windows });
+        let discipline = Discipline::Communicator(Gate::default());
+        let registrar = Registrar::new(runtime, backend.name.clone(), backend.clone(), discipline);
+        backend.client.get_or_init(|| Arc::downgrade(registrar.client()));
         let earlier = runtime.0.communicators.get(&comm).map(|client| client.clone());
         if let Some(earlier) = earlier.filter(|earlier| runtime.0.cache.is_finished(earlier)) {
             runtime.0.communicators.remove_if(&comm, |_, client| client.id == earlier.id);

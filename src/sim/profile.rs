@@ -79,6 +79,8 @@ pub struct Profile {
     pub nccl_local_register: bool,
     /// False stands for a machine where NCCL's windows are unsupported.
     pub nccl_windows: bool,
+    /// False makes communicators non-blocking: after a group or a window, one is in progress for `polls` queries.
+    pub nccl_blocking: bool,
     /// GDRCopy, which is present by default.
     pub gdrcopy: Option<Gdrcopy>,
     /// Whether runtimes hear of its frees, as they do of a driver's under hooks. By default they do not.
@@ -110,6 +112,7 @@ impl Default for Profile {
             nccl: Some(23007),
             nccl_local_register: true,
             nccl_windows: true,
+            nccl_blocking: true,
             gdrcopy: Some(Gdrcopy::default()),
             hooks: false,
             host: 0,
@@ -138,8 +141,8 @@ const NAMES: &[(&str, &str)] = &[
 ];
 
 const KEYS: &str = "devices, device_bytes, peers, fabric, vmm, rdma, dma_buf, rdma_ordering, addresses, nccl, \
-    nccl_local_register, nccl_windows, gdrcopy, gdrcopy_persistent, gdrcopy_dma_buf, bar1, hooks, host, fabric_domain, \
-    driver_version, polls, timeout_ms";
+    nccl_local_register, nccl_windows, nccl_blocking, gdrcopy, gdrcopy_persistent, gdrcopy_dma_buf, bar1, hooks, host, \
+    fabric_domain, driver_version, polls, timeout_ms";
 
 fn version(text: &str) -> Parsed<Option<Vec<i32>>> {
     if switch(text) == Ok(false) {
@@ -202,6 +205,7 @@ impl Profile {
             }
             "nccl_local_register" => self.nccl_local_register = switch(value)?,
             "nccl_windows" => self.nccl_windows = switch(value)?,
+            "nccl_blocking" => self.nccl_blocking = switch(value)?,
             "gdrcopy" => match version(value)?.as_deref() {
                 None => self.gdrcopy = None,
                 Some(&[major, minor]) => self.gdrcopy.get_or_insert_default().version = (major, minor),

@@ -170,8 +170,9 @@ fn a_window_carries_transfers(rig: &Rig) {
         rig.write(memory.address, &vec![rank.index as u8 + 1; MIB]);
         // SAFETY: the communicator is this thread's, and no work is queued when the window goes.
         unsafe {
-            let window =
-                nccl.window_register(rank.comm, memory.address, memory.bytes, WINDOW_SYMMETRIC).unwrap();
+            let mut window = 0;
+            nccl.window_register(rank.comm, memory.address, memory.bytes, &mut window, WINDOW_SYMMETRIC)
+                .unwrap();
             assert_ne!(window, 0);
             rank.exchange(memory.address, memory.address + MIB, MIB);
             nccl.window_deregister(rank.comm, window).unwrap();

@@ -7,7 +7,11 @@ use dunnage::{ErrorKind, Group, Nccl, NcclOptions, Pool, PoolOptions, Runtime, W
 use crate::common::{MIB, Rank, Rig};
 use crate::job::Hub;
 
-crate::on_both_with_ranks!(every_route_moves_the_right_bytes, a_group_over_nccl_agrees);
+crate::on_both_with_ranks!(
+    every_route_moves_the_right_bytes,
+    a_group_over_nccl_agrees,
+    one_rank_gets_a_window_or_the_reason
+);
 
 fn pool_and_registrar(rig: &Rig, rank: &Rank, options: PoolOptions) -> (Pool, Nccl) {
     let runtime = Runtime::new(rig.platform.clone()).unwrap();
@@ -55,5 +59,24 @@ fn a_group_over_nccl_agrees(rig: &Rig) {
         let work = group.alloc::<u8>(MIB << rank.index).unwrap();
         assert_eq!(work.len(), 2 * MIB);
         rank.barrier();
+    });
+}
+
+/// It needs one rank only, so it can be run by name with an NCCL that cannot put two on a GPU.
+fn one_rank_gets_a_window_or_the_reason(rig: &Rig) {
+    rig.ranks(1, |rank| {
+        let (pool, nccl) = pool_and_registrar(rig, rank, PoolOptions::new());
+        let group = Group::over_nccl(&pool, &nccl).unwrap();
+        let mut work = group.alloc_with::<u8>(0, &WorkspaceOptions::new().window(&nccl)).unwrap();
+        for (value, half) in [(1, MIB), (2, 9 * MIB)] {
+            work.resize(2 * half).unwrap();
+            assert_ne!(work.window().is_some(), work.window_fallback().is_some());
+            rig.fill(&rank.stream, work.address(), value, half);
+            rank.exchange(work.address(), work.address() + half, half);
+            assert!(rig.read(work.address() + half, half) == vec![value; half]);
+        }
+        drop(work);
+        let stats = nccl.stats();
+        assert_eq!((stats.registrations, stats.deregistrations, nccl.fallback()), (2, 2, None));
     });
 }

@@ -6,5 +6,6 @@ mod common;
 mod descriptor;
 mod exchanges;
 mod job;
+mod nonblocking;
 mod sharing;
 mod topology;

@@ -188,16 +188,20 @@ fn a_failed_attach_rolls_back() {
 
 #[test]
 fn registration_that_nccl_switched_off_is_reported_or_refused() {
-    let rig = Rig::sim(Profile::default().with(|profile| profile.nccl_local_register = false));
-    let runtime = rig.new_runtime();
-    rig.ranks(1, |rank| {
-        let (pool, nccl) = rank.attached_pool(&runtime);
-        let _buffer = pool.alloc::<u8>(1).unwrap();
-        assert!(nccl.fallback().unwrap().contains("NCCL_LOCAL_REGISTER"));
-        drop(nccl);
-        let strict = rank.registrar(&runtime, NcclOptions::new().require_registration(true));
-        assert_fails(pool.attach(&strict), ErrorKind::RegistrationFailed, "NCCL_LOCAL_REGISTER");
-    });
+    for (profile, reason) in
+        [("nccl_local_register=off", "Unset NCCL_LOCAL_REGISTER"), ("nccl=2.19.3", "NVLS")]
+    {
+        let rig = Rig::sim(profile.parse().unwrap());
+        let runtime = rig.new_runtime();
+        rig.ranks(1, |rank| {
+            let (pool, nccl) = rank.attached_pool(&runtime);
+            let _buffer = pool.alloc::<u8>(1).unwrap();
+            assert!(nccl.fallback().unwrap().contains(reason));
+            drop(nccl);
+            let strict = rank.registrar(&runtime, NcclOptions::new().require_registration(true));
+            assert_fails(pool.attach(&strict), ErrorKind::RegistrationFailed, reason);
+        });
+    }
 }
 
 #[test]

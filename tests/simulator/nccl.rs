@@ -81,6 +81,8 @@ fn only_large_registered_vmm_is_zero_copy() {
         ("", true, 16 * KIB, 0),
         ("", false, MIB, 0),
         ("nccl_local_register=off", true, MIB, 0),
+        ("nccl=2.22.3", true, MIB, 0),
+        ("nccl=2.23.4", true, MIB, 4),
     ] {
         let (rig, sim) = rig(profile);
         rig.ranks(2, |rank| {
@@ -143,6 +145,7 @@ fn windows_follow_the_version() {
     for (profile, expected) in [
         ("", Ok((1, 0))),
         ("nccl=2.26.5", Err(E::MISSING)),
+        ("nccl=2.27.7,nccl_windows=off", Ok((1, 0))),
         ("nccl=2.28.9,nccl_windows=off", Ok((0, 1))),
         ("nccl_windows=off", Ok((0, 0))),
     ] {
@@ -150,12 +153,30 @@ fn windows_follow_the_version() {
         let memory = Vmm::new(&rig.context, 2 * MIB);
         // SAFETY: the communicator is this thread's.
         let made = rig.ranks(1, |rank| unsafe {
-            let window = rank.nccl.window_register(rank.comm, memory.address, MIB, WINDOW_SYMMETRIC)?;
+            let mut window = 0;
+            rank.nccl.window_register(rank.comm, memory.address, MIB, &mut window, WINDOW_SYMMETRIC)?;
             let usage = sim.usage();
             rank.nccl.window_deregister(rank.comm, window).map(|()| (usage.nccl_windows, usage.nccl_records))
         });
         assert_eq!(made[0].map_err(|error| error.code), expected, "{profile}");
     }
+}
+
+#[test]
+fn a_non_blocking_communicator_writes_its_window_late_and_must_be_left_alone() {
+    let (rig, sim) = rig("nccl_blocking=off,polls=2");
+    let memory = Vmm::new(&rig.context, 2 * MIB);
+    // SAFETY: the communicator is this thread's, and the window's variable outlives the call's end.
+    rig.ranks(1, |Rank { nccl, comm, .. }| unsafe {
+        let window = std::cell::Cell::new(0);
+        let begun = nccl.window_register(*comm, memory.address, MIB, window.as_ptr(), WINDOW_SYMMETRIC);
+        assert_eq!(begun.unwrap_err().code, E::IN_PROGRESS);
+        assert_eq!(nccl.count(*comm).unwrap_err().code, E::INVALID_ARGUMENT);
+        nccl.register(*comm, memory.address, MIB).unwrap();
+        expect_breach(&sim, "still in progress");
+        let polls = [(); 3].map(|()| (nccl.async_error(*comm).unwrap(), window.get() != 0));
+        assert_eq!(polls, [(E::IN_PROGRESS, false), (E::IN_PROGRESS, false), (0, true)]);
+    });
 }
 
 #[test]

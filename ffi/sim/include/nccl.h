@@ -17,7 +17,7 @@ typedef struct { char internal[128]; } ncclUniqueId;
 
 typedef enum {
     ncclSuccess, ncclUnhandledCudaError, ncclSystemError, ncclInternalError, ncclInvalidArgument, ncclInvalidUsage,
-    ncclRemoteError, ncclInProgress
+    ncclRemoteError, ncclInProgress, ncclTimeout
 } ncclResult_t;
 
 typedef enum {

@@ -2,30 +2,33 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use rustc_hash::FxHashMap;
 
 use super::{Communicator, Nccl};
 use crate::cache::{Cache, Client, Lease, Region, Turn};
 use crate::sync::Mutex;
-use crate::sys::nccl::{WINDOW_SYMMETRIC, completed};
-use crate::sys::{Context, Current, Stream, forked};
+use crate::sys::nccl::WINDOW_SYMMETRIC;
+use crate::sys::{Context, Current, NcclError, Stream, forked};
 use crate::{Error, Result, Runtime};
 
-/// Windows by the base of their region. Each goes with that region's registration, so the cache's rules hold for
-/// it too: under the gate, before the memory, and never after an abort. No call is made under this lock.
 #[derive(Default)]
-pub(super) struct Windows(Mutex<FxHashMap<usize, usize>>);
+pub(super) struct Windows {
+    /// By the base of their region. Each goes with that region's registration, so the cache's rules hold for it
+    /// too: under the gate, before the memory, and never after an abort. No call is made under this lock.
+    open: Mutex<FxHashMap<usize, usize>>,
+    /// Where NCCL puts a new one, which it may do after its call has returned. The gate guards it.
+    output: Arc<AtomicUsize>,
+}
 
 impl Communicator {
     /// The caller holds the gate. Deregistering a window is local.
     pub(super) fn close_window(&self, base: usize) {
-        let window = self.windows.0.lock().remove(&base);
-        let Some(window) = window.filter(|_| !self.context.is_lost()) else { return };
-        let _current = self.context.enter();
-        // SAFETY: the communicator is live by `from_raw`'s contract, we hold its gate, and the window is ours.
-        if let Err(error) = unsafe { self.api.window_deregister(self.comm, window) } {
-            tracing::warn!(registrar = self.name, %error, "could not deregister a window");
+        let window = self.windows.open.lock().remove(&base);
+        if let Some(window) = window {
+            // SAFETY: `undo` calls this only on a live communicator, we hold its gate, and the window is ours.
+            self.undo(|| unsafe { self.api.window_deregister(self.comm, window) });
         }
     }
 }
@@ -119,8 +122,8 @@ impl Entered<'_> {
         unsafe { Ok((api.rank(*comm)? as usize, api.count(*comm)? as usize)) }
     }
 
-    pub(crate) fn version(&self) -> Result<i32> {
-        Ok(self.communicator.api.version()?)
+    pub(crate) fn version(&self) -> i32 {
+        self.communicator.version
     }
 
     /// **Collective.** Queues an all-gather.
@@ -136,19 +139,29 @@ impl Entered<'_> {
     ) -> Result<()> {
         let Communicator { api, comm, .. } = self.communicator;
         // SAFETY: the communicator is live and locked, and the caller vouches for the memory.
-        Ok(unsafe { completed(&**api, *comm, api.all_gather(from, to, bytes, *comm, stream.raw())) }?)
+        self.communicator.finish(unsafe { api.all_gather(from, to, bytes, *comm, stream.raw()) })
     }
 
     /// **Collective.** Makes a window of the first `bytes` of a registration, or `None` if NCCL has none here.
     pub(crate) fn open_window(&self, registration: &Lease, bytes: usize) -> Result<Option<usize>> {
         let (Communicator { api, comm, windows, .. }, base) = (self.communicator, registration.base());
-        // SAFETY: the communicator is live and locked, and the window goes before the registered memory does.
-        let window = unsafe { api.window_register(*comm, base, bytes, WINDOW_SYMMETRIC) }?;
+        windows.output.store(0, SeqCst);
+        // SAFETY: the communicator is live and locked, the window goes before the registered memory does, and the
+        // output outlives the call's end.
+        let begun =
+            unsafe { api.window_register(*comm, base, bytes, windows.output.as_ptr(), WINDOW_SYMMETRIC) };
+        self.communicator.finish(begun).inspect_err(|_| {
+            if begun.is_err_and(|error| error.code == NcclError::IN_PROGRESS) {
+                // NCCL's own thread may go on until the communicator is aborted, which can be after our end.
+                std::mem::forget(windows.output.clone());
+            }
+        })?;
+        let window = windows.output.load(SeqCst);
         if window == 0 {
             return Ok(None);
         }
-        windows.0.lock().insert(base, window);
-        // Before 2.29.2, NCCL without windows hands out one more reference to the plain registration.
+        windows.open.lock().insert(base, window);
+        // NCCL 2.28 without windows hands out one more reference to the plain registration.
         if window == registration.handle() {
             self.close_window(registration);
             return Ok(None);

@@ -19,8 +19,9 @@ pub(super) struct Comm {
     pub size: i32,
     pub context: usize,
     pub device: i32,
-    /// What `ncclCommGetAsyncError` gives.
+    /// What has gone wrong for good, or zero.
     pub error: i32,
+    pub unfinished: Option<Unfinished>,
     pub records: RecordIndex,
     /// The ranks that can map this rank's memory.
     pub near: FxHashSet<i32>,
@@ -37,7 +38,28 @@ pub(super) struct Comm {
     link: Option<Link>,
 }
 
+/// The last call on a non-blocking communicator, which NCCL goes on with on a thread of its own.
+pub(super) struct Unfinished {
+    /// How many more queries find it in progress.
+    polls: u32,
+    /// The address of its output, and what it writes there at its end.
+    output: Option<(usize, usize)>,
+}
+
 impl Comm {
+    /// What `ncclCommGetAsyncError` gives.
+    pub(super) fn poll(&mut self) -> i32 {
+        if let Some(Unfinished { polls: polls @ 1.., .. }) = &mut self.unfinished {
+            *polls -= 1;
+            return E::IN_PROGRESS;
+        }
+        if let Some((address, value)) = self.unfinished.take().and_then(|call| call.output) {
+            // SAFETY: whoever passed this output keeps it valid until the communicator is ready.
+            unsafe { (address as *mut usize).write(value) };
+        }
+        self.error
+    }
+
     pub(super) fn next_sequence(&mut self, peer: i32, lane: Lane) -> u64 {
         let next = self.sequences.entry((peer, lane)).or_default();
         std::mem::replace(next, *next + 1)
@@ -87,6 +109,17 @@ impl State {
         self.nccl.comms.get_mut(&id).ok_or(E::INVALID_USAGE)
     }
 
+    /// Ends a call that a non-blocking communicator only begins.
+    pub(super) fn conclude(&mut self, id: u64, output: Option<(usize, usize)>) -> Outcome {
+        let (blocking, polls) = (self.profile.nccl_blocking, self.profile.polls);
+        let comm = self.comm(id)?;
+        comm.unfinished = Some(Unfinished { polls: if blocking { 0 } else { polls }, output });
+        if blocking {
+            comm.poll();
+        }
+        require(blocking, E::IN_PROGRESS)
+    }
+
     /// Takes in a message. If it is for queued work, another rank waits for that work, so it may run.
     fn deliver(&mut self, id: u64, key: Key, message: Message) {
         let Ok(comm) = self.comm(id) else { return };
@@ -113,6 +146,8 @@ impl Call<'_> {
         comm.inside.push(this_thread());
         if comm.inside.iter().any(|&thread| thread != this_thread()) {
             self.breach("two threads are inside one communicator at once");
+        } else if comm.unfinished.is_some() {
+            self.breach("the communicator's last call is still in progress");
         }
         self.linger();
         Ok(())
@@ -140,6 +175,7 @@ impl Call<'_> {
             context,
             device: self.contexts.device(context),
             error: 0,
+            unfinished: None,
             records: RecordIndex::default(),
             near: FxHashSet::default(),
             gone: FxHashSet::default(),

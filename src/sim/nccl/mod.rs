@@ -94,9 +94,13 @@ impl Nccl {
         result.map_err(|code| E::new(name, code))
     }
 
-    /// A call that any thread may make at any time.
+    /// A question that any thread may ask of a communicator that is ready.
     fn ask(&self, name: &'static str, comm: RawComm, field: fn(&Comm) -> i32) -> NcclResult<i32> {
-        self.call(name, 0, |call| call.comm_id(comm).and_then(|id| Ok(field(call.comm(id)?))))
+        self.call(name, 0, |call| {
+            let id = call.comm_id(comm)?;
+            let comm = call.comm(id)?;
+            require(comm.unfinished.is_none(), E::INVALID_ARGUMENT).map(|()| field(comm))
+        })
     }
 
     /// A call that needs the communicator to itself. `body` gets its id.
@@ -155,7 +159,9 @@ impl NcclApi for Nccl {
     }
 
     unsafe fn async_error(&self, comm: RawComm) -> NcclResult<i32> {
-        self.ask("ncclCommGetAsyncError", comm, |comm| comm.error)
+        self.call("ncclCommGetAsyncError", 0, |call| {
+            call.comm_id(comm).and_then(|id| Ok(call.comm(id)?.poll()))
+        })
     }
 
     unsafe fn window_register(
@@ -163,10 +169,12 @@ impl NcclApi for Nccl {
         comm: RawComm,
         address: usize,
         bytes: usize,
+        window: *mut usize,
         _flags: i32,
-    ) -> NcclResult<usize> {
+    ) -> NcclResult {
         self.inside(("ncclCommWindowRegister", 22700), comm, |call, id| {
-            call.register_window(id, address, bytes)
+            let made = call.register_window(id, address, bytes)?;
+            call.conclude(id, Some((window as usize, made)))
         })
     }
 

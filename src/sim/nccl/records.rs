@@ -145,7 +145,8 @@ impl State {
     }
 
     pub(super) fn register(&mut self, comm: u64, address: usize, bytes: usize) -> Outcome<usize> {
-        if !self.profile.nccl_local_register {
+        // 2.19 registers only for NVLS, which is not simulated.
+        if !self.profile.nccl_local_register || !self.nccl_since(22000) {
             return Ok(0);
         }
         let range = address..address.checked_add(bytes).ok_or(E::INVALID_ARGUMENT)?;
@@ -230,7 +231,8 @@ impl Call<'_> {
         self.add_record(comm, range, Some(bound))
     }
 
+    /// 2.27 hands out a window whether or not it has symmetric memory.
     pub(super) fn has_windows(&self) -> bool {
-        self.profile.nccl_windows && self.profile.vmm
+        (self.profile.nccl_windows || !self.nccl_since(22800)) && self.profile.vmm
     }
 }

@@ -120,8 +120,10 @@ impl Call<'_> {
         let result = require(keep, E::INTERNAL)
             .and_then(|()| meetings.into_iter().try_for_each(|meeting| self.meet_or_defer(meeting)))
             .and_then(|()| self.queue_legs(legs));
-        entered.into_iter().for_each(|comm| self.leave(comm));
-        result
+        entered.iter().for_each(|&comm| self.leave(comm));
+        result?;
+        let concluded: Vec<_> = entered.into_iter().map(|comm| self.conclude(comm, None)).collect();
+        concluded.into_iter().collect()
     }
 
     /// Queues one piece of work on each stream.
@@ -160,8 +162,9 @@ impl Call<'_> {
 impl State {
     /// Looks up a leg's records, as NCCL does when it queues work.
     fn route(&mut self, mut leg: Leg) -> Outcome<Leg> {
+        let maps_peers = self.nccl_since(22300);
         let comm = self.comm(leg.comm)?;
-        let direct = leg.peer != comm.rank && comm.near.contains(&leg.peer);
+        let direct = maps_peers && leg.peer != comm.rank && comm.near.contains(&leg.peer);
         for buffer in leg.send.iter_mut().chain(&mut leg.receive) {
             buffer.record = self.nccl.record_over(leg.comm, &buffer.range, |_| true);
             let record = buffer.record.filter(|_| direct && buffer.range.len() > ALWAYS_STAGED);

@@ -132,14 +132,10 @@ impl NcclApi for Loaded {
         comm: RawComm,
         address: usize,
         bytes: usize,
+        window: *mut usize,
         flags: i32,
-    ) -> NcclResult<usize> {
-        output(|out| {
-            // A non-blocking communicator writes the window later, so `out` must live until it is ready.
-            let started = call!(self.ncclCommWindowRegister(comm, address, bytes, out, flags));
-            // SAFETY: the caller vouches for the communicator.
-            unsafe { super::completed(self, comm, started) }
-        })
+    ) -> NcclResult {
+        call!(self.ncclCommWindowRegister(comm, address, bytes, window, flags))
     }
 
     unsafe fn window_deregister(&self, comm: RawComm, window: usize) -> NcclResult {

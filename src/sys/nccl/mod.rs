@@ -62,6 +62,7 @@ impl NcclError {
     pub const INVALID_USAGE: i32 = 5;
     pub const REMOTE: i32 = 6;
     pub const IN_PROGRESS: i32 = 7;
+    pub const TIMEOUT: i32 = 8;
     /// Not NCCL's: what a call gives when the library lacks its function.
     pub const MISSING: i32 = -1;
 
@@ -86,6 +87,7 @@ impl fmt::Display for NcclError {
             Self::INVALID_USAGE => "ncclInvalidUsage",
             Self::REMOTE => "ncclRemoteError",
             Self::IN_PROGRESS => "ncclInProgress",
+            Self::TIMEOUT => "ncclTimeout",
             _ => "an error",
         };
         write!(f, "{call} returned {name} ({code}). Run with NCCL_DEBUG=WARN for the cause.")
@@ -107,22 +109,6 @@ pub(crate) unsafe fn from_functions(resolve: &dyn Fn(&str) -> *mut c_void) -> Ar
     Arc::new(unsafe { Loaded::resolve(resolve) })
 }
 
-/// The outcome of a call, which on a non-blocking communicator may still be in progress.
-///
-/// # Safety
-/// `comm` is a live communicator of `api`.
-pub(crate) unsafe fn completed(api: &dyn NcclApi, comm: RawComm, mut outcome: NcclResult) -> NcclResult {
-    while let Err(NcclError { call, code: NcclError::IN_PROGRESS }) = outcome {
-        std::thread::yield_now();
-        // SAFETY: the caller vouches for the communicator.
-        outcome = match unsafe { api.async_error(comm) }? {
-            0 => Ok(()),
-            code => Err(NcclError::new(call, code)),
-        };
-    }
-    outcome
-}
-
 /// One copy of NCCL, real or simulated.
 pub trait NcclApi: super::sealed::Sealed + Send + Sync {
     /// `ncclGetVersion`.
@@ -141,14 +127,16 @@ pub trait NcclApi: super::sealed::Sealed + Send + Sync {
     unsafe fn rank(&self, comm: RawComm) -> NcclResult<i32>;
     /// `ncclCommGetAsyncError`: zero when the communicator is ready.
     unsafe fn async_error(&self, comm: RawComm) -> NcclResult<i32>;
-    /// `ncclCommWindowRegister`, which is collective. The window is zero where unsupported.
+    /// `ncclCommWindowRegister`, which is collective. `window` is zero or untouched where unsupported. In a group
+    /// or on a non-blocking communicator NCCL writes it after the return, so it must stay valid until then.
     unsafe fn window_register(
         &self,
         comm: RawComm,
         address: usize,
         bytes: usize,
+        window: *mut usize,
         flags: i32,
-    ) -> NcclResult<usize>;
+    ) -> NcclResult;
     /// `ncclCommWindowDeregister`.
     unsafe fn window_deregister(&self, comm: RawComm, window: usize) -> NcclResult;
     /// `ncclGetUniqueId`.

@@ -71,7 +71,7 @@ exports! { |nccl|
     fn ncclCommRegister(comm: RawComm, address: usize, size: usize, out: *mut usize) { put(out, || nccl.register(comm, address, size)) }
     fn ncclCommDeregister(comm: RawComm, handle: usize) { nccl.deregister(comm, handle) }
     fn ncclCommWindowRegister(comm: RawComm, address: usize, size: usize, out: *mut usize, flags: i32) {
-        put(out, || nccl.window_register(comm, address, size, flags))
+        put(out, || Ok(0)).and_then(|()| nccl.window_register(comm, address, size, out, flags))
     }
     fn ncclCommWindowDeregister(comm: RawComm, window: usize) { nccl.window_deregister(comm, window) }
 
@@ -90,7 +90,7 @@ exports! { |nccl|
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetErrorString(code: i32) -> *const c_char {
-    const NAMES: [&CStr; 8] = [
+    const NAMES: [&CStr; 9] = [
         c"ncclSuccess",
         c"ncclUnhandledCudaError",
         c"ncclSystemError",
@@ -99,6 +99,7 @@ extern "C" fn ncclGetErrorString(code: i32) -> *const c_char {
         c"ncclInvalidUsage",
         c"ncclRemoteError",
         c"ncclInProgress",
+        c"ncclTimeout",
     ];
     NAMES.get(code as usize).unwrap_or(&c"unknown result code").as_ptr()
 }
