@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use dunnage::sys::{CudaError, NcclError};
+use dunnage::sys::{CudaError, NcclError, Stream};
 use dunnage::{Backing, Error, ErrorKind, Group, Pool, PoolOptions, Result, WorkspaceOptions};
 
 use crate::common::{GIB, KIB, MIB};
@@ -401,5 +401,15 @@ fn a_group_over_nccl_agrees_on_a_full_device() {
         drop(all_of_it);
         nccl.close().unwrap();
         assert_eq!(group.agree(Ok(())).unwrap_err().kind(), ErrorKind::GroupBroken);
+    });
+}
+
+#[test]
+fn dropping_a_group_over_nccl_leaves_a_capture_valid() {
+    job(1, all(""), |process| {
+        let nccl = process.nccl();
+        let group = Group::over_nccl(&process.pool, &nccl).unwrap();
+        let stream = Stream::new(&process.rig.context).unwrap();
+        process.rig.capture(&stream, || drop(group)).instantiate();
     });
 }
