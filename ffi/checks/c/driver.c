@@ -79,6 +79,11 @@ int main(int count, char **arguments) {
     finds("cuCtxCreate", 13000, 0, "cuCtxCreate_v4");
     finds("cuGetProcAddress", 11030, 0, "cuGetProcAddress");
     finds("cuGetProcAddress", 12000, 0, "cuGetProcAddress_v2");
+    finds("cuStreamGetCtx", 12040, 0, "cuStreamGetCtx");
+    finds("cuStreamGetCtx", 12050, 2, "cuStreamGetCtx_v2_ptsz");
+    finds("cuLaunchHostFunc", 13000, 0, "cuLaunchHostFunc");
+    finds("cuLaunchHostFunc", 13010, 0, "cuLaunchHostFunc_v2");
+    finds("cuStreamGetCaptureInfo", 11020, 0, "a form that is not simulated");
     finds("cuLaunchKernel", 12000, 0, "cuLaunchKernel");
 
     use_device(0);

@@ -20,7 +20,11 @@ const SINCE: &[(&str, i32)] = &[
     ("cuCtxGetDevice_v2", 13000),
     ("cuCtxSynchronize_v2", 13000),
     ("cuGetProcAddress_v2", 12000),
+    ("cuLaunchHostFunc_v2", 13010),
+    ("cuStreamBeginCapture_v2", 10010),
+    ("cuStreamGetCaptureInfo_v2", 11030),
     ("cuStreamGetCaptureInfo_v3", 12030),
+    ("cuStreamGetCtx_v2", 12050),
 ];
 
 static EXPORTS: LazyLock<Exports> = LazyLock::new(|| {

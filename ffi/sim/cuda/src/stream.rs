@@ -1,12 +1,17 @@
 //! Streams and events.
 
-use dunnage::sys::CudaError;
 use dunnage::sys::cuda::{RawContext, RawEvent, RawStream};
+use dunnage::sys::{Cuda, CudaError};
 
-use crate::export::{Code, put, require};
+use crate::export::{Code, Outcome, put, put_optional, require};
 
 pub type Callback = Option<unsafe extern "C" fn(usize)>;
 type StreamCallback = Option<unsafe extern "C" fn(RawStream, i32, usize)>;
+
+unsafe fn launch_host(cuda: &dyn Cuda, stream: RawStream, function: Callback, data: usize) -> Outcome {
+    let function = function.ok_or(Code(CudaError::INVALID_VALUE))?;
+    Ok(cuda.launch_host(stream, Box::new(move || function(data)))?)
+}
 
 exports! { |cuda, null|
     fn cuStreamCreate(out: *mut RawStream, flags: u32) { put(out, || cuda.stream_create(flags, 0)) }
@@ -18,13 +23,19 @@ exports! { |cuda, null|
     fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: RawStream, out: *mut RawContext) {
         put(out, || cuda.stream_context(null.or(stream)))
     }
+    fn cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream: RawStream, out: *mut RawContext, green: *mut usize) {
+        let context = cuda.stream_context(null.or(stream))?;
+        put_optional(out, context).and(put_optional(green, 0))
+    }
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: RawStream, event: RawEvent, flags: u32) {
         require(flags == 0, CudaError::NOT_SUPPORTED)?;
         cuda.stream_wait(null.or(stream), event)
     }
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: RawStream, function: Callback, data: usize) {
-        let function = function.ok_or(Code(CudaError::INVALID_VALUE))?;
-        cuda.launch_host(null.or(stream), Box::new(move || function(data)))
+        launch_host(cuda, null.or(stream), function, data)
+    }
+    fn cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream: RawStream, function: Callback, data: usize, waiting: u32) {
+        launch_host(cuda, null.or(stream), function, data)
     }
     fn cuStreamAddCallback | cuStreamAddCallback_ptsz(stream: RawStream, function: StreamCallback, data: usize, flags: u32) {
         let function = function.filter(|_| flags == 0).ok_or(Code(CudaError::INVALID_VALUE))?;
