@@ -22,8 +22,9 @@ use crate::{Error, Import, Result};
 
 /// Only a socket whose queue is full makes a rank wait.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How the driver says that two GPUs have no path between them; the last is `PEER_ACCESS_UNSUPPORTED`.
-const NO_PATH: [i32; 3] = [CudaError::INVALID_DEVICE, CudaError::NOT_SUPPORTED, 217];
+/// How the driver says that two GPUs have no path between them.
+const NO_PATH: [i32; 3] =
+    [CudaError::INVALID_DEVICE, CudaError::NOT_SUPPORTED, CudaError::PEER_ACCESS_UNSUPPORTED];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -146,7 +146,7 @@ impl GdrApi for Gdr {
     }
 
     unsafe fn open(&self) -> Option<RawGdr> {
-        let works = !self.1.dma_buf || self.1.version >= (2, 6);
+        let works = !self.1.dma_buf || self.1.version >= (2, 6) && self.0.profile.dma_buf;
         self.alone("gdr_open", |call| require(works, ENOTSUP).map(|()| RawGdr(call.gdr.open.insert(())))).ok()
     }
 

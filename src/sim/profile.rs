@@ -39,7 +39,8 @@ pub struct Gdrcopy {
     pub version: (i32, i32),
     /// Whether a pin keeps freed memory alive and writable, as it does by default.
     pub persistent: bool,
-    /// Whether it goes through dma-buf instead of `gdrdrv`. That needs 2.6 to open and CUDA 13.3 to map.
+    /// Whether it goes through dma-buf instead of `gdrdrv`. That needs 2.6 and dma-buf export to open, and CUDA
+    /// 13.3 to map.
     pub dma_buf: bool,
     /// How much can be pinned on each device; 64 GiB by default.
     pub bar1_bytes: usize,

@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use dunnage::sim::{Addresses, Fabric, Profile, Sim, Usage};
 use dunnage::sys::cuda::{AllocationProp, Location, abi};
 use dunnage::sys::{AsStream, CudaError as E, Event, Platform, Stream};
+use dunnage::{Backing, Pool, PoolOptions};
 
 use crate::common::{GIB, MIB, Vmm, in_child};
 use crate::{expect_breach, rig};
@@ -206,4 +207,22 @@ fn many_mappings_take_no_descriptors() {
         stream.synchronize().unwrap();
         assert_eq!((sim.usage().mappings, process_usage()[0]), (100_000, before));
     });
+}
+
+#[test]
+fn an_old_driver_lacks_what_came_later() {
+    for (version, host_numa, fabric) in [(12000, false, false), (12020, true, false), (12030, true, true)] {
+        let (rig, _) = rig(&format!("fabric,driver_version={version}"));
+        let pool = rig.new_pool(PoolOptions::new());
+        assert_eq!((pool.alloc::<u8>(1).is_ok(), pool.info().handles.fabric), (true, fabric));
+        let on_host = PoolOptions::new().backing(Backing::HostNuma(None));
+        match Pool::with_options(pool.device(), on_host) {
+            Ok(_) => assert!(host_numa),
+            Err(error) => assert!(!host_numa && error.to_string().contains("CUDA 12.2"), "{error}"),
+        }
+        let made =
+            rig.cuda.create(2 * MIB, &AllocationProp::new(Location::device(0), abi::HANDLE_FABRIC, false));
+        // SAFETY: the handle is ours.
+        assert_eq!(made.and_then(|handle| unsafe { rig.cuda.release(handle) }).is_ok(), fabric);
+    }
 }

@@ -106,6 +106,10 @@ fn versions_and_paths_differ() {
             api.unpin(*gdr, pin).unwrap();
         }
     }
+    for profile in ["gdrcopy_dma_buf,gdrcopy=2.5", "gdrcopy_dma_buf,dma_buf=off"] {
+        // SAFETY: no other thread uses this simulator.
+        assert_eq!(unsafe { rig(profile).1.gdrcopy().unwrap().open() }, None, "{profile}");
+    }
 }
 
 #[test]

@@ -21,7 +21,9 @@ impl State {
     fn location(&self, location: Location) -> Outcome {
         match location.kind {
             abi::LOCATION_DEVICE => self.device(location.id),
-            abi::LOCATION_HOST_NUMA => require(location.id == 0, E::INVALID_VALUE),
+            abi::LOCATION_HOST_NUMA if self.profile.driver_version >= 12020 => {
+                require(location.id == 0, E::INVALID_VALUE)
+            }
             _ => Err(E::INVALID_VALUE),
         }
     }
@@ -34,6 +36,7 @@ impl State {
 
     fn fabric(&self) -> Outcome {
         match self.profile.fabric {
+            _ if self.profile.driver_version < 12030 => Err(E::INVALID_VALUE),
             Fabric::Working => Ok(()),
             Fabric::Refused => Err(E::NOT_PERMITTED),
             Fabric::Absent => Err(E::NOT_SUPPORTED),

@@ -145,8 +145,6 @@ impl State {
 
     /// Makes a stream wait for an event, where at least one of the two is captured.
     pub(super) fn join_capture(&mut self, stream: u64, event: Option<Position>) -> Outcome {
-        /// `CUDA_ERROR_STREAM_CAPTURE_MERGE`.
-        const MERGE: i32 = 902;
         let own = self.capture_of(stream).map(|capture| capture.id);
         let Some(event) = event else {
             return self
@@ -159,7 +157,7 @@ impl State {
         if legacy || own.is_some_and(|own| own != event.capture) {
             let broken =
                 self.break_captures(|capture| capture.id == event.capture || Some(capture.id) == own);
-            return broken.map_err(|code| if legacy { code } else { MERGE });
+            return broken.map_err(|code| if legacy { code } else { E::STREAM_CAPTURE_MERGE });
         }
         let position = self.streams.get(stream).captured.get_or_insert_with(|| event.clone());
         for (stream, node) in event.seen {
@@ -170,19 +168,21 @@ impl State {
     }
 
     pub(super) fn end_capture(&mut self, stream: u64) -> Outcome<RawGraph> {
-        /// `CUDA_ERROR_STREAM_CAPTURE_UNMATCHED` and `CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD`.
-        const UNMATCHED: i32 = 903;
-        const WRONG_THREAD: i32 = 908;
         let capture = self.capture_of(stream).ok_or(E::ILLEGAL_STATE)?;
         let (id, graph) = (capture.id, capture.graph);
         if capture.origin != stream {
-            return self.break_captures(|capture| capture.id == id).map(|()| graph).map_err(|_| UNMATCHED);
+            return self
+                .break_captures(|capture| capture.id == id)
+                .map(|()| graph)
+                .map_err(|_| E::STREAM_CAPTURE_UNMATCHED);
         }
         let seen = self.streams.by_id[&stream].captured.as_ref().map(|position| &position.seen);
-        let ended =
-            require(capture.thread == this_thread() || capture.mode == abi::MODE_RELAXED, WRONG_THREAD)
-                .and(require(capture.valid, E::STREAM_CAPTURE_INVALIDATED))
-                .and(require(seen == Some(&capture.leaves), E::STREAM_CAPTURE_UNJOINED));
+        let ended = require(
+            capture.thread == this_thread() || capture.mode == abi::MODE_RELAXED,
+            E::STREAM_CAPTURE_WRONG_THREAD,
+        )
+        .and(require(capture.valid, E::STREAM_CAPTURE_INVALIDATED))
+        .and(require(seen == Some(&capture.leaves), E::STREAM_CAPTURE_UNJOINED));
         self.close_capture(id, ended.is_ok());
         ended.map(|()| graph)
     }

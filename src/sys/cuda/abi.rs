@@ -80,7 +80,6 @@ pub const ATTACH_GLOBAL: u32 = 1;
 pub const HOST_PORTABLE_MAPPED: u32 = 3;
 
 pub const STREAM_NON_BLOCKING: u32 = 1;
-pub const EVENT_BLOCKING_SYNC: u32 = 1;
 pub const EVENT_DISABLE_TIMING: u32 = 2;
 
 pub const CAPTURE_NONE: i32 = 0;

@@ -31,6 +31,7 @@ codes! {
     INVALID_DEVICE = 101 "",
     INVALID_CONTEXT = 201 "",
     ALREADY_MAPPED = 208 "",
+    PEER_ACCESS_UNSUPPORTED = 217 "",
     OPERATING_SYSTEM = 304 "Check the limit on open files.",
     INVALID_HANDLE = 400 "Was the stream or event destroyed, or made for another device?",
     ILLEGAL_STATE = 401 "",
@@ -47,10 +48,13 @@ codes! {
     SYSTEM_DRIVER_MISMATCH = 803 "libcuda and the kernel module differ in version; reboot or reinstall the driver.",
     STREAM_CAPTURE_UNSUPPORTED = 900 "A graph is being captured; use the stream-ordered form of this call.",
     STREAM_CAPTURE_INVALIDATED = 901 "An earlier call broke the capture; end it and begin again.",
+    STREAM_CAPTURE_MERGE = 902 "",
+    STREAM_CAPTURE_UNMATCHED = 903 "",
     STREAM_CAPTURE_UNJOINED = 904 "",
     STREAM_CAPTURE_ISOLATION = 905 "",
     STREAM_CAPTURE_IMPLICIT = 906 "The legacy default stream cannot be used while a blocking stream is captured.",
     CAPTURED_EVENT = 907 "",
+    STREAM_CAPTURE_WRONG_THREAD = 908 "",
     UNKNOWN = 999 "",
 }
 
