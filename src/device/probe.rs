@@ -2,7 +2,7 @@
 
 use super::Gpu;
 use crate::Result;
-use crate::sys::cuda::{AllocationProp, CudaResult, Location, abi};
+use crate::sys::cuda::{AllocationProp, CudaResult, FabricHandle, Location, abi};
 use crate::sys::vmm::Physical;
 use crate::sys::{CudaError, RelaxedCapture};
 
@@ -64,10 +64,16 @@ impl Gpu {
         Ok(refusal)
     }
 
-    fn try_fabric(&self, location: Location) -> CudaResult {
+    /// The smallest memory at `location` that has a fabric handle, and that handle.
+    pub(crate) fn fabric_sample(&self, location: Location) -> CudaResult<(FabricHandle, Physical)> {
         let cuda = self.context.cuda();
         let prop = AllocationProp::new(location, abi::HANDLE_FABRIC | abi::HANDLE_POSIX_FD, false);
         let physical = Physical::create(cuda, cuda.granularity(&prop)?, &prop)?;
-        Physical::import_fabric(cuda, &physical.export_fabric()?).map(drop)
+        Ok((physical.export_fabric()?, physical))
+    }
+
+    fn try_fabric(&self, location: Location) -> CudaResult {
+        let (handle, _sample) = self.fabric_sample(location)?;
+        Physical::import_fabric(self.context.cuda(), &handle).map(drop)
     }
 }

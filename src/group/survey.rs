@@ -13,7 +13,7 @@ use crate::device::HandleTypes;
 use crate::memory::Backing;
 use crate::memory::socket::Name;
 use crate::sys::CudaError;
-use crate::sys::cuda::{AllocationProp, FabricHandle, Location, abi};
+use crate::sys::cuda::{FabricHandle, Location};
 use crate::sys::vmm::Physical;
 use crate::{Device, Error, Pool, PoolInfo, Result};
 
@@ -163,11 +163,8 @@ impl Layout {
 
     fn find_domains(&mut self, channel: &mut Channel, device: &Device) -> Result<Route> {
         let probe = || {
-            let (cuda, _current) = (device.runtime().cuda(), device.context().enter()?);
-            let types = abi::HANDLE_FABRIC | abi::HANDLE_POSIX_FD;
-            let prop = AllocationProp::new(Location::device(device.gpu.ordinal()), types, false);
-            let physical = Physical::create(cuda, cuda.granularity(&prop)?, &prop)?;
-            Ok((physical.export_fabric()?, physical))
+            let _current = device.context().enter()?;
+            Ok(device.gpu.fabric_sample(Location::device(device.gpu.ordinal()))?)
         };
         let (_probe, handles) = channel.after(probe(), |(handle, _)| handle.0)?;
         let links = channel.round(self.link(channel.rank as u32, device, &handles))?;

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::Registrar;
+use super::{Registrar, registration_failed};
 use crate::cache::{Backend, Budget, Discipline, Handles};
 use crate::device::PointerInfo;
 use crate::sys::not_forked;
-use crate::{Error, Result, Runtime};
+use crate::{Result, Runtime};
 
 /// How to register a whole region with your own library.
 ///
@@ -40,17 +40,7 @@ impl RegistrarOptions {
         Self::default()
     }
 
-    /// The most bytes to keep registered. The least recently used idle registrations make room.
-    pub fn max_bytes(mut self, bytes: usize) -> Self {
-        self.budget.bytes = Some(bytes);
-        self
-    }
-
-    /// The most registrations to keep.
-    pub fn max_entries(mut self, entries: usize) -> Self {
-        self.budget.entries = Some(entries);
-        self
-    }
+    budget_setters!();
 }
 
 const PANICKED: &str = "its callback panicked";
@@ -72,12 +62,7 @@ impl<R: Register> Backend for Callbacks<R> {
             Ok(Err(cause)) => cause,
             Err(_) => PANICKED.into(),
         };
-        Err(Error::RegistrationFailed {
-            registrar: self.name.clone(),
-            base: range.start,
-            bytes: range.len(),
-            cause,
-        })
+        Err(registration_failed(&self.name, range, cause))
     }
 
     fn deregister(&self, range: &Range<usize>, handles: Handles) {

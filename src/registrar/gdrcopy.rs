@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use super::Registrar;
+use super::{Registrar, registration_failed};
 use crate::cache::{Backend, Budget, Discipline, Handles, Lease};
 use crate::device::{Devices, MemoryKind, PointerInfo};
 use crate::sync::Mutex;
@@ -32,22 +32,12 @@ impl Default for GdrcopyOptions {
 }
 
 impl GdrcopyOptions {
-    /// The defaults.
+    /// The defaults, with a budget of 224 MiB of BAR1 space and 256 pins.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The most BAR1 space to take; 224 MiB by default.
-    pub fn max_bytes(mut self, bytes: usize) -> Self {
-        self.budget.bytes = Some(bytes);
-        self
-    }
-
-    /// The most pins to keep; 256 by default.
-    pub fn max_entries(mut self, entries: usize) -> Self {
-        self.budget.entries = Some(entries);
-        self
-    }
+    budget_setters!();
 
     /// Regions are pinned in pieces of this size, a multiple of 64 KiB; 8 MiB by default.
     pub fn window(mut self, bytes: usize) -> Self {
@@ -116,11 +106,10 @@ impl Backend for Connection {
     fn register(&self, region: &PointerInfo, range: &Range<usize>) -> Result<Handles> {
         let gpu = self.devices.primary(region.device.unwrap_or(0) as usize)?;
         let _current = gpu.context.enter()?;
-        self.pin_and_map(range).map_err(|error| Error::RegistrationFailed {
-            registrar: "GDRCopy".into(),
-            base: range.start,
-            bytes: range.len(),
-            cause: format!("{error} If BAR1 is full (`nvidia-smi -q -d MEMORY`), release some leases or lower the budget."),
+        self.pin_and_map(range).map_err(|error| {
+            let advice =
+                "If BAR1 is full (`nvidia-smi -q -d MEMORY`), release some leases or lower the budget.";
+            registration_failed("GDRCopy", range, format!("{error} {advice}"))
         })
     }
 

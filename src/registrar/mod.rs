@@ -1,10 +1,28 @@
 //! Things that memory is registered with.
 
+/// The setters of options that have a `budget`.
+macro_rules! budget_setters {
+    () => {
+        /// The most bytes to keep registered. The least recently used idle registrations make room.
+        pub fn max_bytes(mut self, bytes: usize) -> Self {
+            self.budget.bytes = Some(bytes);
+            self
+        }
+
+        /// The most registrations to keep.
+        pub fn max_entries(mut self, entries: usize) -> Self {
+            self.budget.entries = Some(entries);
+            self
+        }
+    };
+}
+
 mod callbacks;
 mod gdrcopy;
 mod nccl;
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use callbacks::{Register, RegistrarOptions};
@@ -48,6 +66,10 @@ impl Drop for Handle {
             }
         }
     }
+}
+
+fn registration_failed(registrar: &str, range: &Range<usize>, cause: String) -> Error {
+    Error::RegistrationFailed { registrar: registrar.into(), base: range.start, bytes: range.len(), cause }
 }
 
 impl Registrar {

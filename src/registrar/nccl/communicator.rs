@@ -7,6 +7,7 @@ use super::NcclOptions;
 use super::collective::Windows;
 use crate::cache::{Backend, Client, Gate, Handles};
 use crate::device::{MemoryKind, PointerInfo};
+use crate::registrar::registration_failed;
 use crate::sys::nccl::{NcclResult, RawComm};
 use crate::sys::{Context, NcclApi, NcclError};
 use crate::{Error, Result};
@@ -141,14 +142,9 @@ impl Backend for Arc<Communicator> {
     }
 
     fn register(&self, region: &PointerInfo, range: &Range<usize>) -> Result<Handles> {
-        self.try_register(region).map(|handle| Handles { handle, mapping: 0 }).map_err(|cause| {
-            Error::RegistrationFailed {
-                registrar: self.name.clone(),
-                base: range.start,
-                bytes: range.len(),
-                cause,
-            }
-        })
+        let handle =
+            self.try_register(region).map_err(|cause| registration_failed(&self.name, range, cause))?;
+        Ok(Handles { handle, mapping: 0 })
     }
 
     fn deregister(&self, range: &Range<usize>, Handles { handle, .. }: Handles) {
