@@ -13,6 +13,9 @@ use crate::{
     Backing, Buffer, Device, Error, Gdrcopy, GdrcopyOptions, HandlePolicy, Pool, PoolOptions, Result, Runtime,
 };
 
+/// NCCL maps registered buffers into the other ranks of a node since 2.23.
+const ZERO_COPY_IN_A_NODE: i32 = 22300;
+
 type Trial = fn(&Device) -> Result<String>;
 
 /// One thing that works, or does not.
@@ -60,7 +63,13 @@ impl Diagnosis {
         diagnosis.note("driver", None, driver);
         let nccl = nccl.map(|(version, path)| {
             (diagnosis.nccl_version, diagnosis.nccl_path) = (Some(version), path.clone());
-            format!("{} from {}", version_text(version), path.as_deref().unwrap_or("this process"))
+            let limit = match version < ZERO_COPY_IN_A_NODE {
+                true => {
+                    "; its sends and receives within a node copy even registered memory, so use 2.23 or later"
+                }
+                false => "",
+            };
+            format!("{} from {}{limit}", version_text(version), path.as_deref().unwrap_or("this process"))
         });
         diagnosis.note("nccl", None, nccl);
         if let Ok(runtime) = runtime {

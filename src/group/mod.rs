@@ -32,6 +32,7 @@ use wire::{AllGather, Call, Channel};
 ///
 /// A **collective** call must be made by all ranks, in the same order. It waits for them, and is also **blocking**.
 /// It gives the same error on all, and then leaves everything as it was. Dropping a group is local.
+/// Make none between `ncclGroupStart` and `ncclGroupEnd`, where NCCL would put off its part.
 ///
 /// ```
 /// # use dunnage::{Group, Pool, Runtime, WorkspaceOptions, sim::Sim};

@@ -141,6 +141,17 @@ fn a_transfer_across_handles_follows_the_version() {
 }
 
 #[test]
+fn the_doctor_says_when_nccl_is_too_old_for_zero_copy() {
+    for (version, warned) in [("2.22.3", true), ("2.23.4", false)] {
+        let diagnosis = dunnage::Diagnosis::of(rig(&format!("devices=1,nccl={version}")).1);
+        assert_eq!(
+            (diagnosis.works("nccl"), diagnosis.to_string().contains("2.23 or later")),
+            (true, warned)
+        );
+    }
+}
+
+#[test]
 fn windows_follow_the_version() {
     for (profile, expected) in [
         ("", Ok((1, 0))),
