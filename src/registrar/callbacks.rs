@@ -13,7 +13,7 @@ use crate::{Result, Runtime};
 ///
 /// The methods run on whichever thread needs them, several at once for different regions, and under none of
 /// dunnage's locks. They may allocate, free and acquire; where that would have to wait for another thread, it
-/// fails with [`Error::Busy`] instead.
+/// fails with [`Error::Busy`](crate::Error::Busy) instead.
 pub trait Register: Send + Sync + 'static {
     /// Registers the region, and returns a handle that leases will carry.
     fn register(&self, region: &PointerInfo) -> Result<usize, Box<dyn std::error::Error + Send + Sync>>;
