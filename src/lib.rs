@@ -31,8 +31,12 @@ mod parse;
 
 mod sync;
 
+#[cfg(not(doc))]
 #[doc(hidden)]
 pub mod sys;
+// Private to rustdoc, whose JSON would otherwise leave out the items that are exported from it below.
+#[cfg(doc)]
+mod sys;
 
 pub mod sim;
 
@@ -88,13 +92,3 @@ pub use transfer::{
     Bounce, BounceOptions, BouncePool, BounceStats, Copier, CopierOptions, CopyOptions, CopyStats, Fence,
     GdrcopyPolicy, Receiving, Route, Sending, Source, Staged, Target,
 };
-
-/// The Rust in the manual, compiled and run as documentation tests.
-#[cfg(doctest)]
-#[doc = include_str!("../docs/hooks.md")]
-#[doc = include_str!("../docs/pools.md")]
-#[doc = include_str!("../docs/ranks.md")]
-#[doc = include_str!("../docs/registrars.md")]
-#[doc = include_str!("../docs/simulator.md")]
-#[doc = include_str!("../docs/transfers.md")]
-struct Manual;

@@ -30,7 +30,9 @@ handles! {
 impl RawStream {
     /// The null stream, which means the legacy default stream.
     pub const NULL: Self = Self(0);
+    /// `CU_STREAM_LEGACY`.
     pub const LEGACY: Self = Self(1);
+    /// `CU_STREAM_PER_THREAD`.
     pub const PER_THREAD: Self = Self(2);
 
     /// Whether this names a default stream, whose meaning depends on the current context.
