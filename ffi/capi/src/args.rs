@@ -70,6 +70,15 @@ macro_rules! versioned {
 }
 pub(crate) use versioned;
 
+/// A C struct made of the Rust fields of the same names.
+macro_rules! copied {
+    ($name:ident, $from:expr, $($field:ident)*) => {{
+        let from = $from;
+        $name { struct_size: 0, $($field: from.$field,)* }
+    }};
+}
+pub(crate) use copied;
+
 /// The name of a type without its module.
 pub(crate) fn c_name<T>() -> &'static str {
     std::any::type_name::<T>().rsplit("::").next().unwrap_or_default()

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dunnage::{Bounce, BounceOptions, BouncePool, Error, Result};
 
-use crate::args::{self, Out, OutStructs, null, put_optional, unless_zero, versioned};
+use crate::args::{self, Out, OutStructs, copied, null, put_optional, unless_zero, versioned};
 use crate::call::{self, call, dunnage_status, invalid};
 use crate::copy::{copier, copy_options, dunnage_copy_options, source, target};
 use crate::handle;
@@ -148,16 +148,8 @@ pub unsafe extern "C" fn dunnage_bounce_pool_get_stats(
     out: *mut dunnage_bounce_stats,
 ) -> dunnage_status {
     call(|| {
-        let dunnage::BounceStats { buffer_bytes, buffers, in_use, peak_in_use, shortages, .. } =
-            handle::get(bounces)?.0.stats();
-        OutStructs::one(out, "out")?.put(dunnage_bounce_stats {
-            struct_size: 0,
-            buffer_bytes,
-            buffers,
-            in_use,
-            peak_in_use,
-            shortages,
-        })
+        OutStructs::one(out, "out")?.put(copied!(dunnage_bounce_stats, handle::get(bounces)?.0.stats(),
+            buffer_bytes buffers in_use peak_in_use shortages))
     })
 }
 

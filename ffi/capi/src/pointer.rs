@@ -110,7 +110,7 @@ pub(crate) fn handle_types(types: HandleTypes) -> u32 {
 }
 
 #[inline]
-pub(crate) fn memory_kind(kind: MemoryKind) -> i32 {
+fn memory_kind(kind: MemoryKind) -> i32 {
     match kind {
         MemoryKind::Host => DUNNAGE_MEMORY_HOST,
         MemoryKind::PinnedHost => DUNNAGE_MEMORY_PINNED_HOST,

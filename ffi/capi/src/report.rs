@@ -2,10 +2,9 @@
 
 use std::ffi::{c_char, c_int};
 
-use dunnage::System;
-use dunnage::{Backing, Diagnosis};
+use dunnage::{Backing, Diagnosis, System};
 
-use crate::args::{self, Out, OutStructs, fixed_text, unknown, versioned};
+use crate::args::{self, Out, OutStructs, copied, fixed_text, unknown, versioned};
 use crate::call::{call, dunnage_status, runtime};
 use crate::pointer::{dunnage_buffer_info, handle_types};
 use crate::pool::*;
@@ -121,14 +120,6 @@ pub struct dunnage_registrar_info {
     fallback: [c_char; 384],
 }
 versioned!(dunnage_pool_stats, dunnage_pool_info, dunnage_registrar_stats, dunnage_registrar_info);
-
-/// A C struct made of the Rust fields of the same names.
-macro_rules! copied {
-    ($name:ident, $from:expr, $($field:ident)*) => {{
-        let from = $from;
-        $name { struct_size: 0, $($field: from.$field,)* }
-    }};
-}
 
 /// What a pool holds and has done.
 #[unsafe(no_mangle)]
