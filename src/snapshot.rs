@@ -1,5 +1,7 @@
 //! A runtime's regions, buffers and registrations at one moment, as versioned JSON.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::sys::not_forked;
@@ -22,6 +24,10 @@ pub struct Snapshot {
     pub registrars: Vec<RegistrarSnapshot>,
     /// The regions in the cache, by address. Foreign ones may have been freed since they were last checked.
     pub regions: Vec<RegionSnapshot>,
+    /// The reasons for the fallbacks that belong to no pool or registrar, by name, such as `hooks`. Later releases
+    /// may add names.
+    #[serde(default)]
+    pub fallbacks: BTreeMap<String, String>,
 }
 
 /// A pool in a [`Snapshot`].
@@ -77,12 +83,10 @@ impl Snapshot {
     pub fn from_json(json: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Header {
-            version: u32,
+            version: std::num::NonZeroU32,
         }
         let json = json.trim_start_matches('\u{feff}');
-        let damaged =
-            |error| Error::invalid(format!("this is not a whole dunnage snapshot: {error}. Take a new one."));
-        match serde_json::from_str::<Header>(json).map_err(damaged)?.version {
+        match serde_json::from_str::<Header>(json).map_err(damaged)?.version.get() {
             1..=Self::VERSION => serde_json::from_str(json).map_err(damaged),
             version => Err(Error::invalid(format!(
                 "this snapshot has format version {version}, and this dunnage reads up to {}. Upgrade dunnage.",
@@ -90,6 +94,18 @@ impl Snapshot {
             ))),
         }
     }
+}
+
+/// The parser quotes what it found, which can be long and have control characters.
+fn damaged(error: serde_json::Error) -> Error {
+    let place = format!(" at line {} column {}", error.line(), error.column());
+    let text = error.to_string();
+    let cause: String =
+        text.trim_end_matches(&place).replace(char::is_control, "?").chars().take(160).collect();
+    Error::invalid(format!(
+        "this is not a whole dunnage snapshot: {cause}{place}. Save all that `Snapshot::to_json` or \
+         `dunnage_snapshot` gives, and nothing else, in a file for each process."
+    ))
 }
 
 impl Runtime {
@@ -120,6 +136,7 @@ impl Runtime {
             pools: pools.collect(),
             registrars: registrars.collect(),
             regions: regions.collect(),
+            fallbacks: self.hooks().fallback.map(|reason| ("hooks".into(), reason)).into_iter().collect(),
         })
     }
 

@@ -1,6 +1,7 @@
 //! The `dunnage` command.
 
 mod doctor;
+mod report;
 mod run;
 
 use std::process::ExitCode;
@@ -12,12 +13,14 @@ use clap::Parser;
 #[command(version)]
 enum Command {
     Doctor(doctor::Arguments),
+    Report(report::Arguments),
     Run(run::Arguments),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Report(arguments) => report::run(arguments),
         Command::Run(arguments) => run::run(arguments),
     };
     result.map_or_else(
