@@ -2,13 +2,15 @@
 //!
 //! A lease is a slot that names its entry, in a shard that its thread rarely shares. A reader fills a slot and
 //! then checks that the entry is live; an evictor closes the entry and then looks through all slots. Both steps are
-//! sequentially consistent, so at least one of the two sees the other.
+//! sequentially consistent, so at least one of the two sees the other. So it is with a release, which clears its slot
+//! and then looks whether the entry is doomed, but there the evictor pays for both fences.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
 
 use rustc_hash::FxHashSet;
 
+use super::fences;
 use super::immortal::Link;
 use super::record::Entry;
 use crate::sync::{AtomicU64, Ordering};
@@ -97,7 +99,8 @@ impl Slot {
 
     #[inline]
     pub(super) fn clear(&self) {
-        self.entry.store(None, Ordering::SeqCst);
+        self.entry.store(None, Ordering::Release);
+        fences::light();
     }
 
     /// Names this slot's present hold in two words, which `redeem` accepts once.
@@ -119,7 +122,17 @@ impl Slot {
     }
 }
 
-/// Every entry that is held now.
+/// As `held`, for `doomed` entries: whoever holds one of those that it gives will find it doomed on release.
+pub(super) fn held_of_doomed(mut doomed: impl Iterator<Item = &'static Entry>) -> FxHashSet<&'static Entry> {
+    let first = held();
+    if !doomed.any(|entry| first.contains(entry)) {
+        return first;
+    }
+    fences::heavy();
+    held()
+}
+
+/// Every entry that is held now, and some that are just being released.
 pub(super) fn held() -> FxHashSet<&'static Entry> {
     crate::sync::fence(Ordering::SeqCst);
     TABLE.iter().flat_map(blocks).flatten().filter_map(|slot| slot.entry.load(Ordering::SeqCst)).collect()

@@ -8,6 +8,7 @@ mod attach;
 mod backend;
 mod dying;
 mod evict;
+mod fences;
 mod gate;
 mod holds;
 mod immortal;
@@ -53,6 +54,7 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub(crate) fn new(devices: Devices) -> Arc<Self> {
+        fences::prepare();
         Arc::new(Self {
             index: Index::new(),
             doubts: Default::default(),

@@ -144,7 +144,8 @@ impl<'a> Teardown<'a> {
         }
         let mut doomed = DOOMED.lock();
         let open: Vec<_> = entries.iter().map(|entry| entry.doom_unless_closing()).collect();
-        let held = if open.contains(&true) { holds::held() } else { Default::default() };
+        let opened = entries.iter().zip(&open).filter_map(|(&entry, &open)| open.then_some(entry));
+        let held = if open.contains(&true) { holds::held_of_doomed(opened) } else { Default::default() };
         for (&entry, open) in entries.iter().zip(open) {
             let registration = self.unlink(state, entry);
             let client = registration.client.clone();

@@ -1,33 +1,22 @@
 //! Taking chunks from the driver and giving them back.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Inner;
+use super::held::{Held, HeldChunks};
 use super::lane::Lane;
 use super::parked::Wait;
 use super::placement::{Chunk, MOST_BYTES, Need, Span, UNIT};
 use super::supply::briefly;
-use crate::cache::Region;
 use crate::{Error, ErrorKind, Result};
 
 const MIB: usize = 1 << 20;
 
-pub(super) struct Held {
-    pub(super) chunk: Chunk,
-    pub(super) region: Arc<Region>,
-    /// It was reserved ahead, so only a trim or a shortage releases it.
-    pub(super) kept: bool,
-    /// Another process may have it mapped, so it gets no new buffers.
-    pub(super) exposed: bool,
-}
-
 #[derive(Default)]
 pub(super) struct Chunks {
-    /// By base.
-    pub(super) held: BTreeMap<usize, Held>,
+    pub(super) held: HeldChunks,
     /// Chunks that are out of service, and go back to the driver when their stamp has finished. Taking them out at
     /// once keeps placement independent of the GPU's timing.
     pub(super) leaving: Vec<(Span, Arc<Lane>)>,
@@ -129,9 +118,9 @@ impl Inner {
         let mut chunks = self.chunks.lock();
         chunks.in_flight -= 1;
         let region = region.inspect_err(|_| chunks.reserved -= bytes)?;
-        let chunk =
-            Chunk { number: chunks.created, units: (bytes / UNIT) as u32, base: region.seen.info.base };
-        chunks.held.insert(chunk.base, Held { chunk, region, kept: false, exposed: false });
+        let held = Held { number: chunks.created, region, kept: false, exposed: false };
+        let chunk = held.chunk();
+        chunks.held.insert(held);
         chunks.created += 1;
         chunks.serving += bytes;
         chunks.peak_serving = chunks.peak_serving.max(chunks.serving);
@@ -152,7 +141,7 @@ impl Inner {
         }
         let chunks = self.chunks.lock();
         for idle in &mut all {
-            idle.kept = chunks.held.get(&idle.chunk.base).is_some_and(|held| held.kept);
+            idle.kept = chunks.held.get(idle.chunk.base).is_some_and(|held| held.kept);
         }
         all.sort_by_key(|idle| (Reverse(idle.chunk.units), idle.chunk.number));
         all
@@ -230,7 +219,7 @@ impl Inner {
     }
 
     pub(super) fn release(&self, span: Span) {
-        let Some(Held { chunk, region, kept, exposed }) = self.chunks.lock().held.remove(&span.chunk.base)
+        let Some(Held { number, region, kept, exposed }) = self.chunks.lock().held.remove(span.chunk.base)
         else {
             return;
         };
@@ -241,11 +230,11 @@ impl Inner {
                 chunks.released += 1;
                 chunks.released_exposed_bytes += if exposed { span.bytes() as u64 } else { 0 };
                 drop(chunks);
-                tracing::debug!(pool = self.id, chunk = chunk.number, bytes = span.bytes(), "chunk released");
+                tracing::debug!(pool = self.id, chunk = number, bytes = span.bytes(), "chunk released");
             }
             Err(region) => {
                 let mut chunks = self.chunks.lock();
-                chunks.held.insert(chunk.base, Held { chunk, region, kept, exposed });
+                chunks.held.insert(Held { number, region, kept, exposed });
                 chunks.serving += span.bytes();
                 drop(chunks);
                 self.give(span.stamped(0), &self.central, Vec::from_iter(exposed.then_some(Wait::Importers)));

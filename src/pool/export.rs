@@ -82,7 +82,7 @@ impl Pool {
         let home = pool.home_of(address)?;
         let found = {
             let state = home.lock();
-            state.live.get(&address).map(|live| (state.heap.span(live.block), live.bytes))
+            state.live.get(address).map(|live| (state.heap.span(live.block), live.bytes))
         };
         let (span, bytes) = found.ok_or(Error::UnknownPointer { address })?;
         let region = self.chunk_at(span.chunk.base)?;
@@ -117,7 +117,7 @@ impl Pool {
 
     /// The chunk that starts at `base`.
     pub(crate) fn chunk_at(&self, base: usize) -> Result<Arc<Region>> {
-        let region = self.0.chunks.lock().held.get(&base).map(|held| held.region.clone());
+        let region = self.0.chunks.lock().held.get(base).map(|held| held.region.clone());
         region.ok_or(Error::UnknownPointer { address: base })
     }
 

@@ -12,9 +12,9 @@ use super::placement::{Chunk, Span};
 impl Inner {
     /// Takes the chunk at `base` out of service for good.
     pub(super) fn expose(&self, base: usize) {
-        let Some(chunk) = self.chunks.lock().held.get_mut(&base).and_then(|held| {
+        let Some(chunk) = self.chunks.lock().held.get_mut(base).and_then(|held| {
             let is_new = !std::mem::replace(&mut held.exposed, true);
-            is_new.then_some(held.chunk)
+            is_new.then_some(held.chunk())
         }) else {
             return;
         };
@@ -32,7 +32,7 @@ impl Inner {
     /// False only if the exported buffer was freed meanwhile, and its chunk has gone or is about to.
     fn is_serving(&self, chunk: Chunk) -> bool {
         let chunks = self.chunks.lock();
-        chunks.held.get(&chunk.base).is_some_and(|held| held.chunk == chunk)
+        chunks.held.get(chunk.base).is_some_and(|held| held.chunk() == chunk)
             && chunks.leaving.iter().all(|(span, _)| span.chunk != chunk)
     }
 

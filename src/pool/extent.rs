@@ -22,7 +22,7 @@ impl Inner {
         let find = |lane: &Lane| {
             let state = lane.lock();
             let mut buffers =
-                starts.clone().filter_map(|start| Some(start..start + state.live.get(&start)?.bytes));
+                starts.clone().filter_map(|start| Some(start..start + state.live.get(start)?.bytes));
             buffers.find(|buffer| buffer.contains(&address))
         };
         find(&self.central)

@@ -137,7 +137,7 @@ impl Lane {
     pub(super) fn lock_settled(&self) -> SpinMutexGuard<'_, LaneState> {
         let mut guard = self.lock();
         let state = &mut *guard;
-        state.recent.settle(&mut state.heap);
+        state.recent.settle(release_to(&mut state.heap, &mut state.live));
         guard
     }
 
@@ -160,38 +160,46 @@ impl Lane {
     }
 }
 
+/// Ends a retired buffer for good.
+#[inline(always)]
+fn release_to(heap: &mut Heap, live: &mut LiveBuffers) -> impl FnMut(Freed) {
+    |freed| {
+        live.forget(freed.address);
+        heap.free(freed.block, freed.stamp);
+    }
+}
+
 impl LaneState {
     /// Makes a buffer of a free block that fits, and returns its address.
     pub(super) fn place(&mut self, block: BlockId, request: Request, totals: &Totals) -> usize {
-        let taken = self.heap.cut(block, request.need);
-        self.admit(taken, request, totals)
+        let (block, address) = self.heap.cut(block, request.need);
+        let live = self.admit(block, request, totals);
+        self.live.insert(address, live);
+        address
     }
 
     /// Makes a buffer in constant time, if a block is at hand.
     #[inline(always)]
     pub(super) fn place_at_once(&mut self, request: Request, totals: &Totals) -> Option<usize> {
         let need = request.need;
-        let recent = if need.alignment == 1 && !need.dedicated {
-            self.recent.take(&mut self.heap, need.units)
-        } else {
-            None
-        };
-        let taken = match recent {
-            Some(freed) => (freed.block, freed.address),
-            None => self.heap.take(need)?,
-        };
-        Some(self.admit(taken, request, totals))
+        if need.alignment == 1
+            && !need.dedicated
+            && let Some(freed) = self.recent.take(need.units, release_to(&mut self.heap, &mut self.live))
+        {
+            let live = self.admit(freed.block, request, totals);
+            self.live.revive(freed.address, live);
+            return Some(freed.address);
+        }
+        Some(self.place(self.heap.find(need)?, request, totals))
     }
 
     #[inline(always)]
-    fn admit(&mut self, (block, address): (BlockId, usize), request: Request, totals: &Totals) -> usize {
+    fn admit(&mut self, block: BlockId, request: Request, totals: &Totals) -> Live {
         let bytes = if request.counted { request.bytes } else { 0 };
-        let is_padded = request.need.dedicated || !request.counted;
-        self.live.insert(address, Live { block, has_extras: false, is_padded, bytes });
         self.allocations += u64::from(request.counted);
         self.count(bytes as isize, totals);
         self.peak_live = self.peak_live.max(totals.live.load(Relaxed) + self.drift);
-        address
+        Live { block, has_extras: false, is_padded: request.need.dedicated || !request.counted, bytes }
     }
 
     /// Frees an ordinary buffer of this lane for its own stream, at the stamp that `stamp` takes. Otherwise, or
@@ -203,15 +211,14 @@ impl LaneState {
         totals: &Totals,
         stamp: impl FnOnce(&mut Timeline) -> Option<u64>,
     ) -> bool {
-        let Some(live) = self.live.remove(&address) else { return false };
-        let Some(stamp) = (if live.has_extras || live.is_padded { None } else { stamp(&mut self.timeline) })
-        else {
-            self.live.insert(address, live);
-            return false;
-        };
+        let retired = self.live.retire(address, |live| match live.has_extras || live.is_padded {
+            true => None,
+            false => Some((live, stamp(&mut self.timeline)?)),
+        });
+        let Some((live, stamp)) = retired else { return false };
         self.count(-(live.bytes as isize), totals);
         let freed = Freed { block: live.block, units: live.bytes.div_ceil(UNIT) as u32, address, stamp };
-        self.recent.free(&mut self.heap, freed, self.live.len());
+        self.recent.free(freed, self.live.len(), release_to(&mut self.heap, &mut self.live));
         true
     }
 
@@ -241,14 +248,13 @@ impl LaneState {
 
     /// Ends a buffer, and takes its memory out of this lane.
     pub(super) fn take(&mut self, address: usize, totals: &Totals) -> Option<(Span, Extras)> {
-        let live = self.live.remove(&address)?;
+        let live = self.live.remove(address)?;
         self.count(-(live.bytes as isize), totals);
         Some((self.heap.remove(live.block), self.extras.remove(&address).unwrap_or_default()))
     }
 
     pub(super) fn extras_mut(&mut self, address: usize) -> Option<&mut Extras> {
-        self.live.get_mut(&address)?.has_extras = true;
-        Some(self.extras.entry(address).or_default())
+        self.live.give_extras(address).then(|| self.extras.entry(address).or_default())
     }
 
     /// Whether the pool may now have more idle memory than `most`. It writes only when this lane has more than

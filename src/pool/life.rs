@@ -59,7 +59,7 @@ impl Inner {
         let address = self.allocate(request, Taker::Plain)?;
         let taken = self.central.lock().take(address, &self.totals);
         let (span, _) = taken.ok_or(Error::UnknownPointer { address })?;
-        if let Some(held) = self.chunks.lock().held.get_mut(&span.chunk.base) {
+        if let Some(held) = self.chunks.lock().held.get_mut(span.chunk.base) {
             held.kept = true;
         }
         self.give(span, &self.central, Vec::new());
@@ -89,11 +89,11 @@ impl Drop for Inner {
         for lane in self.all_lanes() {
             let mut state = lane.lock();
             for (address, extras) in std::mem::take(&mut state.extras) {
-                let chunk = state.live.get(&address).map(|live| state.heap.span(live.block).chunk);
+                let chunk = state.live.get(address).map(|live| state.heap.span(live.block).chunk);
                 waits.extend(chunk.zip(Some(extras.waits)));
             }
         }
-        let held = std::mem::take(&mut self.chunks.lock().held);
+        let held = self.chunks.lock().held.take_all();
         let mut graphs = FxHashMap::<_, Vec<_>>::default();
         let mut finished = if held.is_empty() { Ok(()) } else { self.synchronize() };
         for (chunk, wait) in
@@ -108,10 +108,10 @@ impl Drop for Inner {
         if let Err(error) = &finished {
             tracing::warn!(pool = self.id, %error, "keeping the pool's memory, as its GPU work could not be waited for");
         }
-        for (base, held) in held {
+        for held in held {
             // A flag that nothing sets keeps the chunk for good.
             let until = if finished.is_ok() {
-                graphs.remove(&base).unwrap_or_default()
+                graphs.remove(&held.chunk().base).unwrap_or_default()
             } else {
                 vec![Arc::default()]
             };

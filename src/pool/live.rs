@@ -1,10 +1,13 @@
 //! A lane's buffers, by address.
 
-use rustc_hash::FxHashMap;
+use std::hash::BuildHasher;
 
-use super::placement::BlockId;
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 
-#[derive(Debug, Clone, Copy, Default)]
+use super::placement::{BlockId, UNIT};
+
+#[derive(Debug, Clone, Copy)]
 pub(super) struct Live {
     pub(super) block: BlockId,
     pub(super) has_extras: bool,
@@ -13,52 +16,125 @@ pub(super) struct Live {
     pub(super) bytes: usize,
 }
 
-/// A map that keeps its newest entry outside the hash table, as that is often the next to be freed.
+/// A buffer in 16 bytes, so that the table of a large pool stays in the CPU's caches.
+#[derive(Clone, Copy)]
+struct Packed {
+    /// From the top: bits 32 and up of the size, the address's 48 bits, and flags where those are zero.
+    word: usize,
+    low_bytes: u32,
+    block: BlockId,
+}
+
+const HIGH_BYTES: u32 = 48;
+const ADDRESS: usize = (1 << HIGH_BYTES) - UNIT;
+const HAS_EXTRAS: usize = 1;
+const IS_PADDED: usize = 2;
+const IS_RETIRED: usize = 4;
+
+impl Packed {
+    #[inline(always)]
+    fn new(address: usize, Live { block, has_extras, is_padded, bytes }: Live) -> Self {
+        debug_assert_eq!(address & ADDRESS, address);
+        let flags = usize::from(has_extras) * HAS_EXTRAS + usize::from(is_padded) * IS_PADDED;
+        Self { word: (bytes >> u32::BITS << HIGH_BYTES) + address + flags, low_bytes: bytes as u32, block }
+    }
+
+    #[inline(always)]
+    fn address(&self) -> usize {
+        self.word & ADDRESS
+    }
+
+    #[inline(always)]
+    fn live(&self) -> Option<Live> {
+        (self.word & IS_RETIRED == 0).then_some(Live {
+            block: self.block,
+            has_extras: self.word & HAS_EXTRAS != 0,
+            is_padded: self.word & IS_PADDED != 0,
+            bytes: (self.word >> HIGH_BYTES << u32::BITS) + self.low_bytes as usize,
+        })
+    }
+}
+
+#[inline(always)]
+fn hash(address: usize) -> u64 {
+    FxBuildHasher.hash_one(address)
+}
+
+#[inline(always)]
+fn at(address: usize) -> impl Fn(&Packed) -> bool {
+    move |packed| packed.address() == address
+}
+
+/// A freed buffer whose block may be taken again as it is, is only retired: it keeps its place in the table. So a free
+/// and the next allocation of that size touch one cache line of it between them.
 #[derive(Default)]
 pub(super) struct LiveBuffers {
-    /// Its address is zero if there is none.
-    newest: (usize, Live),
-    older: FxHashMap<usize, Live>,
+    table: HashTable<Packed>,
+    retired: usize,
 }
 
 impl LiveBuffers {
-    #[inline(always)]
-    fn is_newest(&self, address: usize) -> bool {
-        self.newest.0 == address && address != 0
-    }
-
+    /// The table has nothing at `address`.
     #[inline(always)]
     pub(super) fn insert(&mut self, address: usize, live: Live) {
-        if self.newest.0 != 0 {
-            self.older.insert(self.newest.0, self.newest.1);
-        }
-        self.newest = (address, live);
+        self.table.insert_unique(hash(address), Packed::new(address, live), |other| hash(other.address()));
     }
 
+    /// Retires a live buffer if `accept` gives something for it.
     #[inline(always)]
-    pub(super) fn remove(&mut self, address: &usize) -> Option<Live> {
-        if !self.is_newest(*address) {
-            return self.older.remove(address);
-        }
-        self.newest.0 = 0;
-        Some(self.newest.1)
+    pub(super) fn retire<T>(&mut self, address: usize, accept: impl FnOnce(Live) -> Option<T>) -> Option<T> {
+        let packed = self.table.find_mut(hash(address), at(address))?;
+        let accepted = accept(packed.live()?)?;
+        packed.word |= IS_RETIRED;
+        self.retired += 1;
+        Some(accepted)
     }
 
-    pub(super) fn get(&self, address: &usize) -> Option<&Live> {
-        if self.is_newest(*address) { Some(&self.newest.1) } else { self.older.get(address) }
+    /// Puts a buffer in the place of a retired one.
+    #[inline(always)]
+    pub(super) fn revive(&mut self, address: usize, live: Live) {
+        let packed = self.table.find_mut(hash(address), at(address)).expect("a retired buffer has its place");
+        *packed = Packed::new(address, live);
+        self.retired -= 1;
     }
 
-    pub(super) fn get_mut(&mut self, address: &usize) -> Option<&mut Live> {
-        if self.is_newest(*address) { Some(&mut self.newest.1) } else { self.older.get_mut(address) }
+    /// Gives up the place of a retired buffer.
+    #[inline(always)]
+    pub(super) fn forget(&mut self, address: usize) {
+        self.table
+            .find_entry(hash(address), at(address))
+            .ok()
+            .expect("a retired buffer has its place")
+            .remove();
+        self.retired -= 1;
+    }
+
+    pub(super) fn remove(&mut self, address: usize) -> Option<Live> {
+        let entry = self.table.find_entry(hash(address), at(address)).ok()?;
+        entry.get().live().inspect(|_| _ = entry.remove())
+    }
+
+    #[inline]
+    pub(super) fn get(&self, address: usize) -> Option<Live> {
+        self.table.find(hash(address), at(address))?.live()
+    }
+
+    /// Notes that a buffer has extras, and says whether it is live.
+    pub(super) fn give_extras(&mut self, address: usize) -> bool {
+        let packed = self.table.find_mut(hash(address), at(address)).filter(|packed| packed.live().is_some());
+        packed.map(|packed| packed.word |= HAS_EXTRAS).is_some()
     }
 
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
-        self.older.len() + usize::from(self.newest.0 != 0)
+        self.table.len() - self.retired
+    }
+
+    pub(super) fn retired(&self) -> usize {
+        self.retired
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (usize, Live)> {
-        let older = self.older.iter().map(|(&address, &live)| (address, live));
-        older.chain(Some(self.newest).filter(|newest| newest.0 != 0))
+        self.table.iter().filter_map(|packed| Some((packed.address(), packed.live()?)))
     }
 }

@@ -8,6 +8,7 @@ mod cudarc;
 mod export;
 mod exposed;
 mod extent;
+mod held;
 mod import;
 mod lane;
 mod life;

@@ -105,7 +105,7 @@ impl Inner {
 
     /// The lane that has the buffer which starts at `address`.
     pub(super) fn home_of(&self, address: usize) -> Result<Arc<Lane>> {
-        self.all_lanes().find(|lane| lane.lock().live.get(&address).is_some()).ok_or_else(|| {
+        self.all_lanes().find(|lane| lane.lock().live.get(address).is_some()).ok_or_else(|| {
             match self.buffer_at(address) {
                 Some(buffer) => Error::InteriorPointer { address, start: buffer.address },
                 None => Error::UnknownPointer { address },

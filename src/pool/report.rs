@@ -127,7 +127,7 @@ pub struct Query {
 
 impl LaneState {
     fn describe(&self, address: usize) -> Option<BufferInfo> {
-        let live = self.live.get(&address)?;
+        let live = self.live.get(address)?;
         let span = self.heap.span(live.block);
         let label = self.extras.get(&address).and_then(|extras| extras.label.clone());
         Some(BufferInfo {
@@ -143,7 +143,7 @@ impl LaneState {
 impl Inner {
     /// The live buffer that holds `address`. For an interior address this walks the chunk.
     pub(super) fn buffer_at(&self, address: usize) -> Option<BufferInfo> {
-        let chunk = self.chunks.lock().held.range(..=address).next_back()?.1.chunk;
+        let chunk = self.chunks.lock().held.below(address)?.chunk();
         let offset = u32::try_from((address - chunk.base) / UNIT).ok()?;
         let buffer = self.all_lanes().find_map(|lane| {
             let state = lane.lock();
@@ -169,7 +169,7 @@ impl Inner {
         let describe =
             |span: Span| ChunkInfo { number: span.chunk.number, base: span.chunk.base, bytes: span.bytes() };
         let mut all: Vec<_> =
-            self.chunks.lock().held.values().map(|held| describe(Span::whole(held.chunk))).collect();
+            self.chunks.lock().held.iter().map(|held| describe(Span::whole(held.chunk()))).collect();
         all.sort_by_key(|chunk| chunk.number);
         all
     }
@@ -213,15 +213,15 @@ impl Inner {
         {
             let chunks = self.chunks.lock();
             (stats.chunks, stats.chunks_created, stats.chunks_released) =
-                (chunks.held.len(), chunks.created, chunks.released);
+                (chunks.held.iter().len(), chunks.created, chunks.released);
             (stats.reserved_bytes, stats.peak_reserved_bytes) =
                 (chunks.reserved, chunks.peak_reserved.max(chunks.reserved));
             stats.leased_bytes = leased
                 .iter()
-                .filter_map(|base| chunks.held.get(base))
+                .filter_map(|&base| chunks.held.get(base))
                 .map(|held| held.region.seen.info.bytes)
                 .sum();
-            let exposed = chunks.held.values().filter(|held| held.exposed);
+            let exposed = chunks.held.iter().filter(|held| held.exposed);
             stats.exported_bytes = exposed.map(|held| held.region.seen.info.bytes).sum();
             stats.exported_bytes_released = chunks.released_exposed_bytes;
             free.extend(chunks.leaving.iter().map(|(span, _)| *span));
@@ -261,6 +261,7 @@ impl Inner {
                 parts.iter().filter(|(_, free)| !free).count(),
                 state.live.len() + state.recent.iter().count()
             );
+            assert_eq!(state.live.retired(), state.recent.iter().count());
             assert!(state.recent.iter().all(|freed| state.heap.span(freed.block).units == freed.units));
             assert_eq!(state.live.iter().map(|(_, live)| live.bytes).sum::<usize>(), state.live_bytes);
             assert_eq!(state.live.iter().filter(|(_, live)| live.has_extras).count(), state.extras.len());
@@ -275,7 +276,7 @@ impl Inner {
             spans
                 .chunk_by(|a, b| a.chunk == b.chunk)
                 .map(|parts| parts[0].chunk)
-                .eq(chunks.held.values().map(|held| held.chunk))
+                .eq(chunks.held.iter().map(|held| held.chunk()))
         );
         for parts in spans.chunk_by(|a, b| a.chunk == b.chunk) {
             let end = parts

@@ -14,14 +14,19 @@ mod transfer;
 use std::collections::BTreeMap;
 
 use classes::Classes;
+use hashbrown::HashTable;
 pub(super) use recent::{Freed, Recent};
-use rustc_hash::FxHashMap;
 use slab::Slab;
 
 /// Offsets and lengths count units of this many bytes.
 pub(super) const UNIT: usize = 256;
 /// The largest chunk that units can measure.
 pub(super) const MOST_BYTES: usize = (1 << 40) - (1 << 30);
+
+/// What to reserve before adding to a list that has an item for each chunk. Doubling would waste up to half of it.
+pub(super) fn spare_room(len: usize, capacity: usize) -> usize {
+    if len == capacity { len / 8 + 8 } else { 0 }
+}
 
 pub(super) type BlockId = u32;
 const NONE: BlockId = BlockId::MAX;
@@ -132,7 +137,8 @@ pub(super) struct Heap {
     unused: BlockId,
     classes: Classes,
     chains: Slab<Chain>,
-    chain_of: FxHashMap<u64, u32>,
+    /// By chunk number.
+    chain_of: HashTable<u32>,
     /// By chain and offset.
     gaps: BTreeMap<(u32, u32), BlockId>,
     idle_units: u64,
@@ -145,7 +151,7 @@ impl Default for Heap {
             unused: NONE,
             classes: Classes::default(),
             chains: Slab::new(),
-            chain_of: FxHashMap::default(),
+            chain_of: HashTable::new(),
             gaps: BTreeMap::new(),
             idle_units: 0,
         }
@@ -174,11 +180,6 @@ impl Heap {
             let block = self.block(id);
             block.fits(need) && block.stamp <= finished
         })
-    }
-
-    /// `find` and `cut` in one.
-    pub(super) fn take(&mut self, need: Need) -> Option<(BlockId, usize)> {
-        Some(self.cut(self.find(need)?, need))
     }
 
     /// Takes a buffer out of a free block that fits. Returns the buffer's block, and its offset from `base`.
@@ -282,6 +283,7 @@ impl Heap {
                 id
             }
             None => {
+                self.blocks.reserve_exact(spare_room(self.blocks.len(), self.blocks.capacity()));
                 self.blocks.push(block);
                 (self.blocks.len() - 1) as BlockId
             }

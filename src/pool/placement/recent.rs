@@ -1,11 +1,13 @@
 //! Freed blocks that have not been joined with their neighbours yet, because the next request of their size can
 //! take them as they are. That spares a small buffer the cache misses of a large heap, and a loop all of its work.
 
-use super::{BlockId, Heap};
+use super::BlockId;
 
 /// Sizes up to this many units have a stack each.
 const SMALL: usize = 32;
+/// A stack holds this many, and one more for every `DEEPER` live buffers.
 const DEPTH: usize = 64;
+const DEEPER: usize = 256;
 /// A block up to this many units can wait as the latest one.
 const MEDIUM: u32 = 16 << 10;
 
@@ -19,6 +21,7 @@ pub(in crate::pool) struct Freed {
     pub(in crate::pool) stamp: u64,
 }
 
+/// Each method that takes `release` hands it the blocks that go back to the heap.
 #[derive(Default)]
 pub(in crate::pool) struct Recent {
     latest: Option<Freed>,
@@ -30,21 +33,21 @@ impl Recent {
     /// Frees a block, now or later. The stacks stay in proportion to the `live` buffers, so that they keep few
     /// chunks from becoming idle.
     #[inline(always)]
-    pub(in crate::pool) fn free(&mut self, heap: &mut Heap, freed: Freed, live: usize) {
+    pub(in crate::pool) fn free(&mut self, freed: Freed, live: usize, mut release: impl FnMut(Freed)) {
         if self.stacked > 2 * live {
-            self.settle(heap);
+            self.settle(&mut release);
         }
         match self.stacks.get_mut(freed.units as usize - 1) {
-            Some(stack) if stack.len() < DEPTH && self.stacked < live => {
+            Some(stack) if stack.len() < DEPTH + live / DEEPER && self.stacked < live => {
                 stack.push(freed);
                 self.stacked += 1;
             }
             _ => {
-                self.settle_latest(heap);
+                self.latest.take().map(&mut release);
                 if freed.units <= MEDIUM {
                     self.latest = Some(freed);
                 } else {
-                    heap.free(freed.block, freed.stamp);
+                    release(freed);
                 }
             }
         }
@@ -52,32 +55,24 @@ impl Recent {
 
     /// A block of exactly `units`. If there is none, the heap gets the latest one, to choose from all it has.
     #[inline(always)]
-    pub(in crate::pool) fn take(&mut self, heap: &mut Heap, units: u32) -> Option<Freed> {
+    pub(in crate::pool) fn take(&mut self, units: u32, release: impl FnOnce(Freed)) -> Option<Freed> {
         if let Some(latest) = self.latest.take_if(|latest| latest.units == units) {
             return Some(latest);
         }
         let stacked = self.stacks.get_mut(units as usize - 1).and_then(Vec::pop);
         match stacked {
             Some(_) => self.stacked -= 1,
-            None => self.settle_latest(heap),
+            None => _ = self.latest.take().map(release),
         }
         stacked
     }
 
-    #[inline(always)]
-    fn settle_latest(&mut self, heap: &mut Heap) {
-        if let Some(Freed { block, stamp, .. }) = self.latest.take() {
-            heap.free(block, stamp);
-        }
-    }
-
-    /// Gives the heap all of them.
+    /// Releases all of them.
     #[inline(never)]
-    pub(in crate::pool) fn settle(&mut self, heap: &mut Heap) {
-        self.settle_latest(heap);
+    pub(in crate::pool) fn settle(&mut self, mut release: impl FnMut(Freed)) {
+        self.latest.take().map(&mut release);
         if std::mem::take(&mut self.stacked) > 0 {
-            let stacked = self.stacks.iter_mut().flat_map(|stack| stack.drain(..));
-            stacked.for_each(|freed| heap.free(freed.block, freed.stamp));
+            self.stacks.iter_mut().flat_map(|stack| stack.drain(..)).for_each(release);
         }
     }
 

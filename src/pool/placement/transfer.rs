@@ -1,6 +1,14 @@
 //! Moving memory into and out of a heap, and looking over what it has.
 
-use super::{Block, BlockId, Chain, Heap, NONE, Need, Span, State};
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
+use super::{Block, BlockId, Chain, Heap, NONE, Need, Span, State, spare_room};
+
+fn hash(chunk: u64) -> u64 {
+    FxBuildHasher.hash_one(chunk)
+}
 
 impl Heap {
     /// Adds free memory that this heap does not have, and joins it with its free neighbours.
@@ -42,7 +50,8 @@ impl Heap {
         }
         if self.block(id).is_whole() {
             self.gaps.remove(&(chain, 0));
-            self.chain_of.remove(&self.chains.remove(chain as usize).chunk.number);
+            let number = self.chains.remove(chain as usize).chunk.number;
+            _ = self.chain_of.find_entry(hash(number), |&other| other == chain).map(|entry| entry.remove());
             self.discard(id);
         }
         span
@@ -86,14 +95,13 @@ impl Heap {
 
     /// The block that is the whole of a chunk, if it is free.
     pub(in crate::pool) fn idle_block(&self, chunk: u64) -> Option<BlockId> {
-        let id = self.chains[*self.chain_of.get(&chunk)? as usize].first;
+        let id = self.chains[self.chain(chunk)? as usize].first;
         (self.is(id, State::Free) && self.block(id).is_whole()).then_some(id)
     }
 
     /// The size of the free block that adding `span` would make.
     pub(in crate::pool) fn joined_units(&self, span: Span) -> u32 {
-        let Some(gap) =
-            self.chain_of.get(&span.chunk.number).and_then(|&chain| self.gap_at(chain, span.offset))
+        let Some(gap) = self.chain(span.chunk.number).and_then(|chain| self.gap_at(chain, span.offset))
         else {
             return span.units;
         };
@@ -107,7 +115,7 @@ impl Heap {
 
     /// The taken block at an offset. It walks the chunk.
     pub(in crate::pool) fn taken_at(&self, chunk: u64, offset: u32) -> Option<BlockId> {
-        let first = self.chains[*self.chain_of.get(&chunk)? as usize].first;
+        let first = self.chains[self.chain(chunk)? as usize].first;
         let mut blocks = self.follow(first, |block| block.after);
         blocks
             .find(|&id| offset < self.block(id).offset + self.block(id).units)
@@ -116,7 +124,7 @@ impl Heap {
 
     /// This heap's blocks of a chunk, and whether each is free.
     pub(in crate::pool) fn blocks_of(&self, chunk: u64) -> Vec<(BlockId, bool)> {
-        let first = self.chain_of.get(&chunk).map_or(NONE, |&chain| self.chains[chain as usize].first);
+        let first = self.chain(chunk).map_or(NONE, |chain| self.chains[chain as usize].first);
         let ours = self.follow(first, |block| block.after).filter(|&id| !self.is(id, State::Gap));
         ours.map(|id| (id, self.is(id, State::Free))).collect()
     }
@@ -125,13 +133,17 @@ impl Heap {
         self.chains.is_empty()
     }
 
+    fn chain(&self, chunk: u64) -> Option<u32> {
+        self.chain_of.find(hash(chunk), |&chain| self.chains[chain as usize].chunk.number == chunk).copied()
+    }
+
     fn gap_at(&self, chain: u32, offset: u32) -> Option<BlockId> {
         let (_, &id) = self.gaps.range((chain, 0)..=(chain, offset)).next_back()?;
         (offset < self.block(id).offset + self.block(id).units).then_some(id)
     }
 
     fn chain_for(&mut self, Span { chunk, .. }: Span) -> u32 {
-        if let Some(&chain) = self.chain_of.get(&chunk.number) {
+        if let Some(chain) = self.chain(chunk.number) {
             return chain;
         }
         let chain = self.chains.vacant_key() as u32;
@@ -147,8 +159,10 @@ impl Heap {
             chain,
             state: State::Gap,
         });
+        self.chains.reserve_exact(spare_room(self.chains.len(), self.chains.capacity()));
         self.chains.insert(Chain { chunk, first });
-        self.chain_of.insert(chunk.number, chain);
+        let rehash = |&other: &u32| hash(self.chains[other as usize].chunk.number);
+        self.chain_of.insert_unique(hash(chunk.number), chain, rehash);
         self.gaps.insert((chain, 0), first);
         chain
     }
