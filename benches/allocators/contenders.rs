@@ -173,38 +173,67 @@ impl Allocator for PeerStream<'_> {
     }
 }
 
-/// Numbered buffers of one allocator. Those still live at the end are freed.
-pub struct Slots<A: Allocator> {
-    allocator: A,
-    /// The address and size of each; an empty slot's address is zero.
-    buffers: Vec<(usize, usize)>,
+/// Frees what is in a slot, and then allocates for it.
+#[derive(Clone, Copy)]
+pub struct Step {
+    slot: u32,
+    /// Zero if the slot is empty, and to leave it so.
+    old_bytes: usize,
+    bytes: usize,
 }
 
-impl<A: Allocator> Slots<A> {
-    pub fn new(allocator: A, count: usize) -> Self {
-        Self { allocator, buffers: vec![(0, 0); count] }
+/// Notes what each step frees, so that a timed loop keeps no sizes: among many buffers that would be a cache miss.
+pub fn steps(slots: usize, changes: impl IntoIterator<Item = (usize, usize)>) -> Vec<Step> {
+    let mut sizes = vec![0; slots];
+    let step = |(slot, bytes)| Step {
+        slot: slot as u32,
+        old_bytes: std::mem::replace(&mut sizes[slot], bytes),
+        bytes,
+    };
+    changes.into_iter().map(step).collect()
+}
+
+/// Numbered buffers of one allocator, on their way through a list of steps. Those still live at the end are freed.
+pub struct Slots<'a, A: Allocator> {
+    allocator: A,
+    /// An empty slot's is zero.
+    addresses: Vec<usize>,
+    steps: &'a [Step],
+    done: usize,
+}
+
+impl<'a, A: Allocator> Slots<'a, A> {
+    pub fn new(allocator: A, count: usize, steps: &'a [Step]) -> Self {
+        Self { allocator, addresses: vec![0; count], steps, done: 0 }
     }
 
-    /// Frees what is in the slot, and then allocates `bytes` for it unless that is zero.
-    #[inline]
-    pub fn set(&mut self, slot: usize, bytes: usize) -> Result<()> {
-        let buffer = &mut self.buffers[slot];
-        let (address, size) = std::mem::take(buffer);
-        if address != 0 {
-            // SAFETY: the slot held the only record of this buffer.
-            unsafe { self.allocator.free(address, size) }?;
-        }
-        if bytes != 0 {
-            *buffer = (self.allocator.alloc(bytes)?, bytes);
+    /// Takes the next `count` steps.
+    pub fn advance(&mut self, count: usize) -> Result<()> {
+        for &Step { slot, old_bytes, bytes } in &self.steps[self.done..][..count] {
+            let address = &mut self.addresses[slot as usize];
+            if old_bytes != 0 {
+                // SAFETY: the slot held the only record of this buffer.
+                unsafe { self.allocator.free(std::mem::take(address), old_bytes) }?;
+            }
+            if bytes != 0 {
+                *address = self.allocator.alloc(bytes)?;
+            }
+            self.done += 1;
         }
         Ok(())
     }
 }
 
-impl<A: Allocator> Drop for Slots<A> {
+impl<A: Allocator> Drop for Slots<'_, A> {
     fn drop(&mut self) {
-        if let Err(error) = (0..self.buffers.len()).try_for_each(|slot| self.set(slot, 0)) {
-            eprintln!("a buffer could not be freed: {error:#}");
+        for step in self.steps[..self.done].iter().rev() {
+            let address = std::mem::take(&mut self.addresses[step.slot as usize]);
+            // SAFETY: the last step on a slot made the buffer that is in it.
+            if let Some(Err(error)) =
+                (address != 0).then(|| unsafe { self.allocator.free(address, step.bytes) })
+            {
+                return eprintln!("a buffer could not be freed: {error:#}");
+            }
         }
     }
 }

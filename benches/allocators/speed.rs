@@ -7,25 +7,26 @@ use dunnage::sys::Context;
 use dunnage::{Device, Pool};
 
 use crate::common::{Bound, Contender, MIB, Machine, Options, Table, Work, interleave};
-use crate::contenders::{Allocator, BARE, BOUND, Bare, Empty, PEERS, Peer, Slots, stream};
+use crate::contenders::{Allocator, BARE, BOUND, Bare, Empty, PEERS, Peer, Slots, Step, steps, stream};
 
 pub const THREADS: usize = 8;
 
 /// What one thread does, drawn before anything is timed.
 struct Script {
-    /// The sizes of the buffers that are live at the start.
-    first: Vec<u32>,
-    /// Each step frees the buffer in a slot and allocates that many bytes in its place.
-    steps: Vec<(u32, u32)>,
+    live: usize,
+    /// Those that fill the slots, and then the ones that each replace the buffer in a random slot.
+    steps: Vec<Step>,
+    first_bytes: usize,
 }
 
 impl Script {
     fn new(seed: usize, live: usize, work: Work, size: impl Fn(&mut fastrand::Rng) -> u32) -> Self {
         let mut random = fastrand::Rng::with_seed(seed as u64);
-        Self {
-            first: (0..live).map(|_| size(&mut random)).collect(),
-            steps: (0..work.total()).map(|_| (random.u32(..live as u32), size(&mut random))).collect(),
-        }
+        let change =
+            |step| (if step < live { step } else { random.usize(..live) }, size(&mut random) as usize);
+        let changes: Vec<_> = (0..live + work.total()).map(change).collect();
+        let first_bytes = changes[..live].iter().map(|(_, bytes)| bytes).sum();
+        Self { live, steps: steps(live, changes), first_bytes }
     }
 
     /// Sizes are `(256..512) << (0..shifts)`.
@@ -38,13 +39,11 @@ impl Script {
         context: &'a Context,
         allocator: impl Allocator + 'a,
     ) -> Result<impl FnMut(Range<usize>) -> Result<()> + Send + 'a> {
-        let mut slots = Slots::new(allocator, self.first.len());
-        for (slot, &bytes) in self.first.iter().enumerate() {
-            slots.set(slot, bytes as usize)?;
-        }
+        let mut slots = Slots::new(allocator, self.live, &self.steps);
+        slots.advance(self.live)?;
         Ok(move |steps: Range<usize>| {
             let _current = context.enter()?;
-            self.steps[steps].iter().try_for_each(|&(slot, bytes)| slots.set(slot as usize, bytes as usize))
+            slots.advance(steps.len())
         })
     }
 }
@@ -95,7 +94,7 @@ fn race(
     let _current = context.enter()?;
     let mut table = Table::new(format!("ns per allocate + free, {what}"), &Machine::of(device)?);
     // Ample room, so that RMM never has to grow or defragment.
-    let live: usize = scripts.iter().flat_map(|script| &script.first).map(|&bytes| bytes as usize).sum();
+    let live: usize = scripts.iter().map(|script| script.first_bytes).sum();
     let peers = PEERS.map(|kind| Peer::new(kind, device, 3 * live + 1024 * MIB, scripts.len()));
     let ours = Ours::new(device)?;
     let mut contenders = ours.contenders("", scripts);
@@ -132,13 +131,7 @@ pub fn one_size(options: &Options, device: &Device) -> Result<Table> {
 pub fn churn(options: &Options, device: &Device) -> Result<Table> {
     let work = Work { rounds: options.rounds(9), steps: options.scaled(20_000) };
     let scripts = [Script::churn(0, options.scaled(1000), 14, work)];
-    race(
-        device,
-        &format!("churn among {} buffers", scripts[0].first.len()),
-        work,
-        &scripts,
-        [Some(6.0), Some(1.5)],
-    )
+    race(device, &format!("churn among {} buffers", scripts[0].live), work, &scripts, [Some(6.0), Some(1.5)])
 }
 
 pub fn threaded_churn(options: &Options, device: &Device) -> Result<Table> {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use dunnage::{Device, Pool, PoolOptions};
 
 use crate::common::{Bound, MIB, Machine, Table, counting_registrar};
-use crate::contenders::{Allocator, BARE, BOUND, Bare, Peer, Slots, TORCH, stream};
+use crate::contenders::{Allocator, BARE, BOUND, Bare, Peer, Slots, TORCH, steps, stream};
 
 /// The byte limit of the second replay, over the peak of live bytes.
 const LIMIT: f64 = 1.10;
@@ -57,8 +57,8 @@ impl Trace {
     }
 
     fn replay(&self, allocator: impl Allocator) -> Result<()> {
-        let mut slots = Slots::new(allocator, self.buffers);
-        self.events.iter().try_for_each(|&(buffer, bytes)| slots.set(buffer, bytes))
+        let steps = steps(self.buffers, self.events.iter().copied());
+        Slots::new(allocator, self.buffers, &steps).advance(steps.len())
     }
 
     /// The peak of reserved bytes, and the registrations that an attached registrar saw.

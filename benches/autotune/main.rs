@@ -81,7 +81,9 @@ fn table(runtime: &Runtime, order: &str, ranks: &str, samples: &Samples) -> Resu
             table.row(row(way), own.iter().zip(ready).map(|(own, ready)| own[part] - less(ready)).collect());
         }
         for (way, (_, name)) in WAYS.iter().enumerate().skip(3) {
-            let ratio = table.ratio(&row(1), &row(way)).filter(|ratio| *ratio > 0.0);
+            // A single round's difference can be zero or less, so these are not divided round by round.
+            let medians = table.median(&row(1)).zip(table.median(&row(way)));
+            let ratio = medians.map(|(theirs, ours)| theirs / ours).filter(|ratio| *ratio > 0.0);
             table.compare(format!("{measure}: {} over {name}", WAYS[1].1), ratio, Bound::AtLeast(10.0));
         }
     }

@@ -78,6 +78,13 @@ fn figure(value: f64) -> String {
     format!("{value:.*}", decimals as usize)
 }
 
+/// The least, the median and the most.
+fn spread(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    let last = values.len() - 1;
+    [values[0], values[last / 2].midpoint(values[last.div_ceil(2)]), values[last]]
+}
+
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case", tag = "outcome")]
 enum Outcome {
@@ -119,11 +126,8 @@ impl Table {
     }
 
     pub fn row(&mut self, name: impl Into<String>, samples: Vec<f64>) {
-        let mut sorted = samples.clone();
-        sorted.sort_by(f64::total_cmp);
-        let last = sorted.len() - 1;
-        let median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
-        let outcome = Outcome::Measured { median, min: sorted[0], max: sorted[last], samples };
+        let [min, median, max] = spread(samples.clone());
+        let outcome = Outcome::Measured { median, min, max, samples };
         self.rows.push(Row { name: name.into(), outcome });
     }
 
@@ -140,22 +144,32 @@ impl Table {
         self.notes.push(note.into());
     }
 
-    /// The median of a row, if it was measured.
-    pub fn median(&self, name: &str) -> Option<f64> {
-        match self.rows.iter().find(|row| row.name == name)?.outcome {
-            Outcome::Measured { median, .. } => Some(median),
+    fn samples(&self, name: &str) -> Option<&[f64]> {
+        match &self.rows.iter().find(|row| row.name == name)?.outcome {
+            Outcome::Measured { samples, .. } => Some(samples),
             _ => None,
         }
     }
 
-    /// One row's median over another's.
-    pub fn ratio(&self, over: &str, under: &str) -> Option<f64> {
-        Some(self.median(over)? / self.median(under)?)
+    /// The median of a row, if it was measured.
+    pub fn median(&self, name: &str) -> Option<f64> {
+        Some(spread(self.samples(name)?.to_vec())[1])
     }
 
-    /// One row's median less another's.
+    /// The median of what two rows give round by round, which a host that changes its pace disturbs least.
+    fn paired(&self, a: &str, b: &str, combine: fn(f64, f64) -> f64) -> Option<f64> {
+        let pairs = self.samples(a)?.iter().zip(self.samples(b)?);
+        Some(spread(pairs.map(|(&a, &b)| combine(a, b)).collect())[1])
+    }
+
+    /// One row over another.
+    pub fn ratio(&self, over: &str, under: &str) -> Option<f64> {
+        self.paired(over, under, |over, under| over / under)
+    }
+
+    /// One row less another.
     pub fn excess(&self, more: &str, less: &str) -> Option<f64> {
-        Some(self.median(more)? - self.median(less)?)
+        self.paired(more, less, |more, less| more - less)
     }
 
     /// Adds a figure worked out from the rows, and judges it if it has a target.

@@ -50,8 +50,8 @@ fn main() -> Result<ExitCode> {
     };
     let (two, one) = (with_ranks(2), with_ranks(1));
     let mut report = Report::new("exchange", &options)?;
-    for (mib, steps) in [(8, 100), (256, 12)] {
-        let (rounds, steps) = (options.rounds(11), options.scaled(steps));
+    for (mib, steps) in [(8, 30), (256, 4)] {
+        let (rounds, steps) = (options.rounds(31), options.scaled(steps));
         let setup = |runtime| Setup { runtime, bytes: options.scaled(mib) * MIB, rounds, steps };
         report
             .table(&format!("exchange-{mib}MiB"), two.as_ref(), |runtime| steady::table(&setup(runtime)))?;

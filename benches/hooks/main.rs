@@ -59,7 +59,7 @@ impl<'a> Bench<'a> {
     }
 
     fn work(&self, steps: usize) -> Work {
-        Work { rounds: self.options.rounds(21), steps: self.options.scaled(steps) }
+        Work { rounds: self.options.rounds(201), steps: self.options.scaled(steps) }
     }
 
     fn time(&self, table: &mut Table, step: Step<'_>, rows: &[(&str, &Functions)]) {
@@ -72,13 +72,13 @@ impl<'a> Bench<'a> {
                 })
             })
         };
-        interleave(table, self.work(20_000), rows.iter().map(contender).collect());
+        interleave(table, self.work(1_000), rows.iter().map(contender).collect());
     }
 
     fn hits(&self) -> Result<Table> {
         let device = self.runtime.device(0)?;
         let title = format!("ns per acquire + release, among {} regions of each origin", self.foreign.len());
-        let (mut table, work) = (Table::new(title, &Machine::of(&device)?), self.work(200_000));
+        let (mut table, work) = (Table::new(title, &Machine::of(&device)?), self.work(20_000));
         let owned: Vec<_> = self.owned.iter().map(|buffer| buffer.address()).collect();
         let contender = |name: &str, bases: &[usize]| {
             let mut random = fastrand::Rng::with_seed(0);

@@ -56,7 +56,7 @@ fn classify(runtime: &Runtime, addresses: &[usize]) -> Result<()> {
 }
 
 fn work(options: &Options) -> Work {
-    Work { rounds: options.rounds(11), steps: options.scaled(200_000) }
+    Work { rounds: options.rounds(21), steps: options.scaled(200_000) }
 }
 
 /// Runs the contenders, and makes sure that what was timed of ours were hits.
@@ -124,7 +124,7 @@ pub fn scaling(options: &Options, threads: usize) -> Result<Table> {
 
 pub fn foreign(options: &Options, runtime: &Runtime, count: usize) -> Result<Table> {
     const QUERY: &str = "the buffer-id query alone";
-    let work = Work { steps: options.scaled(100_000), ..work(options) };
+    let work = Work { rounds: options.rounds(201), steps: options.scaled(5_000) };
     let regions = Regions::foreign(runtime, count)?;
     regions.register()?;
     let _current = regions.device.context().enter()?;

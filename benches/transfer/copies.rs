@@ -109,14 +109,13 @@ pub fn table(device: &Device, pooled: bool, direction: Direction, options: &Opti
         let copy =
             move || Ok(unsafe { copier.copy(Target::raw(to, bytes), Source::raw(from, bytes)) }.map(drop)?);
         contenders.push(repeating(&ours, copy));
-        let rounds = options.rounds(if bytes > 32 * MIB { 5 } else { 31 });
+        let rounds = options.rounds(if bytes > 32 * MIB { 5 } else { 61 });
         interleave(
             &mut table,
-            Work { rounds, steps: options.scaled((32 * MIB / bytes).clamp(1, 200)) },
+            Work { rounds, steps: options.scaled((64 * MIB / bytes).clamp(1, 64)) },
             contenders,
         );
-        let best = names.iter().filter_map(|name| table.median(name)).reduce(f64::min);
-        let ratio = table.median(&ours).zip(best).map(|(ours, best)| ours / best);
+        let ratio = names.iter().filter_map(|name| table.ratio(&ours, name)).reduce(f64::max);
         table.compare(format!("{size}: dunnage over the best direct call"), ratio, Bound::AtMost(1.05));
     }
     for address in on_device {

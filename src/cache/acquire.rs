@@ -89,7 +89,7 @@ impl Cache {
     }
 
     /// `None` is no proof of anything, and stands for every error too.
-    #[inline]
+    #[inline(always)]
     fn hit(&self, client: &Client, address: usize, bytes: usize) -> Option<Lease> {
         let wanted = address..address.checked_add(bytes).filter(|_| bytes > 0 && not_forked().is_ok())?;
         let entry = self.index.entry(address, LONGEST_WALK, |entry| entry.serves(client.id, &wanted))?;

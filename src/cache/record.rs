@@ -228,6 +228,7 @@ impl Entry {
         self.tag.load(SeqCst) & 3 == Phase::Doomed as u64
     }
 
+    #[inline]
     pub(super) fn registrar(&self) -> u64 {
         self.tag.load(Relaxed) >> 2
     }

@@ -119,11 +119,13 @@ fn churn<'a>(
 }
 
 fn allocation(options: &Options, api: &Api, device: &Device, bound: bool, threads: usize) -> Result<Table> {
-    let work = Work { rounds: options.rounds(21), steps: options.scaled(50_000) };
+    let work = Work { rounds: options.rounds(201), steps: options.scaled(4_000) };
     let mut random = fastrand::Rng::with_seed(0);
     let step = |_| (random.usize(..LIVE), random.usize(256..512) << random.usize(..10));
     let script: Vec<_> = (0..work.total()).map(step).collect();
+    // With a pool each, all place their buffers alike.
     let (script, rust_pool, c_pool) = (&script, &Pool::new(device)?, api.pool()?);
+    let (other_rust_pool, other_c_pool) = (&Pool::new(device)?, api.pool()?);
     // The C side's pool and bindings live until exit, and so must their streams.
     let stream = || Ok::<&_, anyhow::Error>(Box::leak(Box::new(Arc::new(Stream::new(device.context())?))));
     let sides = match bound {
@@ -157,15 +159,16 @@ fn allocation(options: &Options, api: &Api, device: &Device, bound: bool, thread
             }),
             Contender::new(C_UNNAMED, threads, |_| {
                 let raw = stream()?.as_stream().raw().0;
-                let alloc =
-                    move |bytes| api.output(|out| unsafe { (api.alloc_async)(c_pool, bytes, raw, out) });
+                let alloc = move |bytes| {
+                    api.output(|out| unsafe { (api.alloc_async)(other_c_pool, bytes, raw, out) })
+                };
                 Ok(churn(device, script, alloc, move |address| {
                     api.check(unsafe { (api.free_async)(address, raw) })
                 }))
             }),
             Contender::new(RUST_UNNAMED, threads, |_| {
                 let (on, runtime) = (stream()?.as_stream(), device.runtime());
-                let alloc = move |bytes| Ok(rust_pool.alloc_raw_on(bytes, on)?);
+                let alloc = move |bytes| Ok(other_rust_pool.alloc_raw_on(bytes, on)?);
                 Ok(churn(device, script, alloc, move |address| match address {
                     0 => Ok(()),
                     _ => Ok(unsafe { runtime.pool_of(address)?.free_raw_on(address, on) }?),
@@ -222,7 +225,7 @@ fn lookup(options: &Options, api: &Api, device: &Device, acquire: bool, threads:
     extern "C" fn deregister(_: usize, _: usize, _: usize, _: usize) {}
 
     let (work, count) =
-        (Work { rounds: options.rounds(21), steps: options.scaled(200_000) }, options.scaled(LIVE));
+        (Work { rounds: options.rounds(201), steps: options.scaled(20_000) }, options.scaled(LIVE));
     let (runtime, rust_pool, c_pool) = (device.runtime(), Pool::new(device)?, api.pool()?);
     let (registrar, dedicated) = (&counting_registrar(runtime)?.0, AllocOptions::new().dedicated(true));
     let ops = [24, register as *const () as usize, deregister as *const () as usize];

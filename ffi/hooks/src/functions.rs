@@ -103,21 +103,30 @@ impl Function {
     pub unsafe fn call(self, target: usize, arguments: Arguments) -> i32 {
         let [a, b, c, d, e, f] = arguments;
         // SAFETY: the caller vouches for both.
-        let call = || unsafe { std::mem::transmute::<usize, Target>(target)(a, b, c, d, e, f) };
+        let call = move || unsafe { std::mem::transmute::<usize, Target>(target)(a, b, c, d, e, f) };
         match ALL[usize::from(self.0)].1 {
             Role::Tell(kind) => subscribers::around(kind, a, b, call),
             Role::Fetch => {
                 let result = call();
                 if result == 0 && a != 0 && b != 0 {
                     // SAFETY: the driver has just read the one as a string and written an address to the other.
-                    let (name, found) =
-                        unsafe { (CStr::from_ptr(a as *const c_char), &mut *(b as *mut usize)) };
-                    if let Some(function) = Self::fetched(name.to_bytes(), c as i32, d) {
-                        *found = thunks::wrap(function, *found);
-                    }
+                    unsafe { swap_fetched(a as _, b as _, c as i32, d) };
                 }
                 result
             }
         }
+    }
+}
+
+/// Hands out a thunk for what `cuGetProcAddress` found, if that is a hooked function.
+///
+/// # Safety
+/// `name` is a C string, and `found` can be written.
+#[cold]
+unsafe fn swap_fetched(name: *const c_char, found: *mut usize, version: i32, flags: usize) {
+    // SAFETY: the caller vouches for both.
+    let (name, found) = unsafe { (CStr::from_ptr(name), &mut *found) };
+    if let Some(function) = Function::fetched(name.to_bytes(), version, flags) {
+        *found = thunks::wrap(function, *found);
     }
 }

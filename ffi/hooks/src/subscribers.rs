@@ -14,10 +14,11 @@ static ALL: [AtomicPtr<Subscriber>; 256] = [const { AtomicPtr::new(null_mut()) }
 
 /// Tells every subscriber before `call`, and those that ask for it afterwards.
 #[inline(always)]
-pub fn around(kind: Kind, subject: usize, detail: usize, call: impl Fn() -> i32) -> i32 {
+pub fn around(kind: Kind, subject: usize, detail: usize, call: impl Fn() -> i32 + Copy) -> i32 {
     match next_token(0, kind, subject, detail) {
         None => call(),
-        Some(first) => with_token(first, kind, subject, detail, &call),
+        // A copy, or what `call` holds would be put in memory for the usual case too.
+        Some(first) => with_token(first, kind, subject, detail, &{ call }),
     }
 }
 

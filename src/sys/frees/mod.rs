@@ -175,13 +175,15 @@ const _: () = {
 /// Where both sources of the installed driver come in. It returns a token for [`after`], or zero.
 pub(super) extern "C" fn before(kind: u32, subject: usize, detail: usize) -> usize {
     let Some(&kind) = KINDS.get((kind as usize).wrapping_sub(1)) else { return 0 };
-    if !PROCESS.may_concern(kind, subject, detail) {
-        return 0;
+    #[cold]
+    #[inline(never)]
+    fn token(kind: Kind, subject: usize, detail: usize) -> usize {
+        match catch_unwind(|| PROCESS.before(kind, subject, detail)) {
+            Ok(Some(afterwards)) => Box::into_raw(Box::new(afterwards)) as usize,
+            _ => 0,
+        }
     }
-    match catch_unwind(|| PROCESS.before(kind, subject, detail)) {
-        Ok(Some(afterwards)) => Box::into_raw(Box::new(afterwards)) as usize,
-        _ => 0,
-    }
+    if PROCESS.may_concern(kind, subject, detail) { token(kind, subject, detail) } else { 0 }
 }
 
 /// # Safety
