@@ -16,8 +16,8 @@ use crate::{Error, Result};
 const LONGEST_WALK: usize = 1024;
 
 /// What a miss does next.
-enum Step<'a> {
-    Found(Lease),
+enum Step<'a, T> {
+    Found(T),
     /// The region has left the cache.
     Gone,
     MakeRoom(Teardown<'a>),
@@ -147,7 +147,7 @@ impl Cache {
                     return Err(Error::UnknownPointer { address });
                 }
             }
-            match self.register(client, &region, &wanted) {
+            match self.register(client, &region, &wanted, Lease::hold) {
                 Ok(Some(lease)) => return Ok(lease),
                 Ok(None) => {}
                 Err(error)
@@ -165,18 +165,22 @@ impl Cache {
     }
 
     /// Makes sure that `wanted` is registered. `None` if the region left the cache meanwhile.
-    pub(super) fn register(
+    ///
+    /// `take` gets the entry under the cache's lock. Only a user's acquire takes a lease there: one that growth or
+    /// an attach held for a moment would make another thread's close or detach fail.
+    pub(super) fn register<T>(
         self: &Arc<Self>,
         client: &Arc<Client>,
         region: &Arc<Region>,
         wanted: &Range<usize>,
-    ) -> Result<Option<Lease>> {
+        take: fn(&'static Entry) -> T,
+    ) -> Result<Option<T>> {
         // The gate comes first: whoever waits for our call may be holding it.
         let _turn = client.turn()?;
         let mut room = 0usize;
         loop {
-            let (call, range) = match self.next_step(client, region, wanted)? {
-                Step::Found(lease) => return Ok(Some(lease)),
+            let (call, range) = match self.next_step(client, region, wanted, take)? {
+                Step::Found(taken) => return Ok(Some(taken)),
                 Step::Gone => return Ok(None),
                 Step::MakeRoom(teardown) => {
                     teardown.finish();
@@ -185,7 +189,7 @@ impl Cache {
                 Step::Register { call, range } => (call, range),
             };
             match self.outside(|| client.backend.register(&region.seen.info, &range)) {
-                Ok(handles) => return Ok(self.commit(client, region, call, handles)),
+                Ok(handles) => return Ok(self.commit(client, region, call, handles, take)),
                 Err(error) => {
                     tracing::debug!(registrar = client.name, base = range.start, %error, "registration failed");
                     {
@@ -205,12 +209,13 @@ impl Cache {
         }
     }
 
-    fn next_step(
+    fn next_step<T>(
         self: &Arc<Self>,
         client: &Client,
         region: &Arc<Region>,
         wanted: &Range<usize>,
-    ) -> Result<Step<'_>> {
+        take: fn(&'static Entry) -> T,
+    ) -> Result<Step<'_, T>> {
         let range = client.backend.extent(&region.seen.info, wanted);
         let cost = client.backend.cost(&range);
         let thread = Thread::current();
@@ -219,9 +224,8 @@ impl Cache {
             state.open_account(client)?;
             let Some(record) = state.record_of(region) else { return Ok(Step::Gone) };
             if let Some(entry) = record.entries().find(|entry| entry.serves(client.id, wanted)) {
-                let lease = Lease::hold(entry);
-                client.note_hit(&lease);
-                return Ok(Step::Found(lease));
+                client.note_hit(&Lease::hold(entry));
+                return Ok(Step::Found(take(entry)));
             }
             if state.is_registering(&range, Some(client.id)) {
                 if thread.calls > 0 {
@@ -249,13 +253,14 @@ impl Cache {
     }
 
     /// Publishes a new registration, or undoes it if its region or registrar went while it was being made.
-    fn commit(
+    fn commit<T>(
         self: &Arc<Self>,
         client: &Arc<Client>,
         region: &Arc<Region>,
         call: usize,
         handles: Handles,
-    ) -> Option<Lease> {
+        take: fn(&'static Entry) -> T,
+    ) -> Option<T> {
         let mut teardown = Teardown::new(self, Cause::Dropped);
         let mut state = self.state.lock();
         let range = state.calls[call].range.clone();
@@ -266,14 +271,14 @@ impl Cache {
         let record = state.record_of(region);
         let account = state.account(client.id);
         account.stats.registrations += 1;
-        let lease = match record.filter(|_| !account.closed) {
+        let taken = match record.filter(|_| !account.closed) {
             Some(record) => {
                 let entry = Entry::open(client, &range, handles, region.seen.hit_check());
                 entry.used.store(client.tick(), Ordering::Relaxed);
                 account.entries.insert(entry);
                 record.link(entry);
                 self.index.insert(record);
-                Some(Lease::hold(entry))
+                Some(take(entry))
             }
             None => {
                 let (cache, client, region, range) =
@@ -286,6 +291,6 @@ impl Cache {
         drop(state);
         tracing::debug!(registrar = client.name, base = range.start, bytes = range.len(), "registered");
         teardown.finish();
-        lease
+        taken
     }
 }

@@ -64,7 +64,7 @@ impl Cache {
             (chunks, before, is_new)
         };
         let result =
-            chunks.iter().try_for_each(|chunk| self.register(client, chunk, &chunk.range()).map(drop));
+            chunks.iter().try_for_each(|chunk| self.register(client, chunk, &chunk.range(), drop).map(drop));
         let mut teardown = Teardown::new(self, Cause::Dropped);
         let mut state = self.state.lock();
         // Another thread's attach of the same pair may have succeeded meanwhile, or failed and undone ours.
@@ -99,7 +99,7 @@ impl Cache {
         let owner = chunk.seen.owner;
         let attached = self.state.lock().owners.get(&owner).map(|owner| owner.attached.clone());
         for client in attached.iter().flatten() {
-            let result = self.register(client, chunk, &chunk.range()).map(drop);
+            let result = self.register(client, chunk, &chunk.range(), drop).map(drop);
             let mut teardown = Teardown::new(self, Cause::Dropped);
             {
                 let mut state = self.state.lock();

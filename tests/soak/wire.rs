@@ -102,11 +102,7 @@ impl Communicator {
     fn end(self, session: &Session, api: &dyn NcclApi) {
         step("in", "close");
         session.count(NCCL_EVICTIONS, self.registrar.stats().invalidations);
-        // Another thread that is growing the pool holds a lease for a moment.
-        while let Err(error) = self.registrar.close() {
-            assert_eq!(error.kind(), dunnage::ErrorKind::Busy, "{error}");
-            session.count("closes that were refused and tried again", 1);
-        }
+        self.registrar.close().unwrap();
         drop(self.registrar);
         disconnect(session.site, api, self.raw);
         session.count(COMMUNICATORS, 1);
