@@ -162,7 +162,7 @@ impl Cache {
                 if overlapping.is_empty() {
                     let record = Record::open(&info, check, owner);
                     self.index.insert(record);
-                    state.regions.insert(range.start, Tracked { region: region.clone(), record, doomed: 0 });
+                    state.regions.insert(range.start, Tracked { region: region.clone(), record });
                     state.checked += usize::from(check != 0);
                     return Ok(true);
                 }
@@ -243,9 +243,11 @@ impl Cache {
         let range = region.range();
         {
             let mut state = self.state.lock();
-            if let Some(&mut Tracked { record, doomed, .. }) = state.tracked(&region) {
+            if let Some(record) = state.record_of(&region) {
                 let entries: Vec<_> = record.entries().collect();
-                if doomed > 0 || state.is_registering(&range, None) || !Teardown::close_all_or_none(&entries)
+                if record.has_doomed()
+                    || state.is_registering(&range, None)
+                    || !Teardown::close_all_or_none(&entries)
                 {
                     return Err(region);
                 }

@@ -104,7 +104,8 @@ impl Cache {
                 state.at(entry.range().start).filter(|tracked| tracked.region.seen.owner == owner)?;
             tracked.record.entries().any(|linked| linked == entry).then_some(tracked.region.seen.info.base)
         });
-        let doomed = state.regions.iter().filter(|(_, it)| it.doomed > 0 && it.region.seen.owner == owner);
+        let doomed =
+            state.regions.iter().filter(|(_, it)| it.record.has_doomed() && it.region.seen.owner == owner);
         ours.chain(doomed.map(|(&base, _)| base)).collect()
     }
 

@@ -52,8 +52,6 @@ impl Region {
 pub(super) struct Tracked {
     pub(super) region: Arc<Region>,
     pub(super) record: &'static Record,
-    /// Its registrations that have left the cache and wait for a lease to end.
-    pub(super) doomed: usize,
 }
 
 /// One registrar's side of the books. It lasts until the registrar is closed and its last registration undone.
@@ -113,11 +111,6 @@ impl State {
     pub(super) fn record_of(&self, region: &Arc<Region>) -> Option<&'static Record> {
         let tracked = self.regions.get(&region.seen.info.base)?;
         Arc::ptr_eq(&tracked.region, region).then_some(tracked.record)
-    }
-
-    /// As `record_of`, for all that is kept of the region.
-    pub(super) fn tracked(&mut self, region: &Arc<Region>) -> Option<&mut Tracked> {
-        self.regions.get_mut(&region.seen.info.base).filter(|tracked| Arc::ptr_eq(&tracked.region, region))
     }
 
     pub(super) fn overlapping(&self, range: &Range<usize>) -> Vec<Arc<Region>> {

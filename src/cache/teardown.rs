@@ -81,8 +81,8 @@ impl State {
     fn count_doomed(&mut self, registration: &Registration, change: isize) {
         let account = self.account(registration.client.id);
         account.doomed = account.doomed.wrapping_add_signed(change);
-        if let Some(tracked) = self.tracked(&registration.region) {
-            tracked.doomed = tracked.doomed.wrapping_add_signed(change);
+        if let Some(record) = self.record_of(&registration.region) {
+            record.count_doomed(change);
         }
     }
 

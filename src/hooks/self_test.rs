@@ -83,10 +83,10 @@ pub(super) fn run(device: &Device, source: HookSource) -> Result<()> {
         let prop = AllocationProp::new(location, 0, false);
         let bytes = cuda.granularity(&prop)?.max(GRANULE);
         let physical = Physical::create(cuda, bytes, &prop)?;
-        let mapping = Mapping::new(Reservation::new(cuda, bytes, bytes)?, &physical, &[location])?;
-        let (address, mut mapping) = (mapping.range().base(), Some(mapping));
+        let range = Reservation::new(cuda, bytes, bytes)?;
+        let (address, mut mapping) = (range.base(), Mapping::new(range, &physical, &[location])?);
         trial("cuMemUnmap", address, &mut || {
-            drop(mapping.take());
+            mapping.unmap();
             Ok(())
         })?;
     }

@@ -36,8 +36,10 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Self::Vmm { mapping, quarantine, .. } = self {
-            quarantine.admit(mapping.range().clone());
+        if let Self::Vmm { mapping, quarantine, .. } = self
+            && let Some(range) = mapping.unmap()
+        {
+            quarantine.admit(range);
         }
     }
 }

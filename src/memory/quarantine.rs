@@ -2,7 +2,6 @@
 //! do not meet new memory at an old address. It holds no memory, only addresses.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use crate::sync::Mutex;
 use crate::sys::forked;
@@ -12,10 +11,10 @@ const MOST_RANGES: usize = 256;
 const MOST_BYTES: usize = 256 << 30;
 
 #[derive(Default)]
-pub(crate) struct Quarantine(Mutex<VecDeque<Arc<Reservation>>>);
+pub(crate) struct Quarantine(Mutex<VecDeque<Reservation>>);
 
 impl Quarantine {
-    pub(super) fn admit(&self, range: Arc<Reservation>) {
+    pub(super) fn admit(&self, range: Reservation) {
         if forked() {
             return;
         }

@@ -189,7 +189,7 @@ impl Source {
             Err(error) if error.code == CudaError::OUT_OF_MEMORY && self.quarantine.flush() => reserve(),
             range => range,
         }?;
-        let mapping = Mapping::new(range, &physical, &self.access)?;
-        Ok((mapping.range().base(), Memory::Vmm { mapping, physical, quarantine: self.quarantine.clone() }))
+        let (base, mapping) = (range.base(), Mapping::new(range, &physical, &self.access)?);
+        Ok((base, Memory::Vmm { mapping, physical, quarantine: self.quarantine.clone() }))
     }
 }

@@ -95,31 +95,32 @@ impl Drop for Reservation {
 }
 
 /// Physical memory mapped over a whole reservation.
-pub(crate) struct Mapping(Arc<Reservation>);
+pub(crate) struct Mapping(Option<Reservation>);
 
 impl Mapping {
     pub(crate) fn new(range: Reservation, physical: &Physical, access: &[Location]) -> CudaResult<Self> {
+        let (cuda, base, bytes) = (range.cuda.clone(), range.base, range.bytes);
         // SAFETY: the range is ours and has nothing mapped in it.
-        unsafe { range.cuda.map(range.base, range.bytes, 0, physical.raw) }?;
-        let mapping = Self(Arc::new(range));
-        let range = &mapping.0;
+        unsafe { cuda.map(base, bytes, 0, physical.raw) }?;
+        let mapping = Self(Some(range));
         // SAFETY: the range was mapped just above.
-        unsafe { range.cuda.set_access(range.base, range.bytes, access) }?;
-        Ok(mapping)
+        unsafe { cuda.set_access(base, bytes, access) }.map(|()| mapping)
     }
 
-    /// The addresses, which stay reserved for as long as a clone lives.
-    pub(crate) fn range(&self) -> &Arc<Reservation> {
-        &self.0
+    /// Unmaps, the first time, and gives the addresses, which are still reserved.
+    pub(crate) fn unmap(&mut self) -> Option<Reservation> {
+        let range = self.0.take()?;
+        if !forked() {
+            // SAFETY: we own the mapping.
+            report(unsafe { range.cuda.unmap(range.base, range.bytes) });
+        }
+        Some(range)
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if !forked() {
-            // SAFETY: we own the mapping.
-            report(unsafe { self.0.cuda.unmap(self.0.base, self.0.bytes) });
-        }
+        self.unmap();
     }
 }
 

@@ -126,9 +126,11 @@ impl Block {
     }
 }
 
-/// One chunk's blocks, in order.
+/// One chunk's blocks, in order. The chunk is spelt out so that `first` fills its padding.
 struct Chain {
-    chunk: Chunk,
+    number: u64,
+    base: usize,
+    units: u32,
     first: BlockId,
 }
 
@@ -200,7 +202,7 @@ impl Heap {
         }
         self.block_mut(id).state = State::Taken;
         let block = self.block(id);
-        (id, self.chains[block.chain as usize].chunk.base + block.offset as usize * UNIT)
+        (id, self.chains[block.chain as usize].base + block.offset as usize * UNIT)
     }
 
     /// Frees a taken block, and joins it with its free neighbours.
@@ -228,8 +230,9 @@ impl Heap {
 
     pub(super) fn span(&self, id: BlockId) -> Span {
         let block = self.block(id);
+        let Chain { number, units, base, .. } = self.chains[block.chain as usize];
         Span {
-            chunk: self.chains[block.chain as usize].chunk,
+            chunk: Chunk { number, units, base },
             offset: block.offset,
             units: block.units,
             stamp: block.stamp,

@@ -50,7 +50,7 @@ impl Heap {
         }
         if self.block(id).is_whole() {
             self.gaps.remove(&(chain, 0));
-            let number = self.chains.remove(chain as usize).chunk.number;
+            let number = self.chains.remove(chain as usize).number;
             _ = self.chain_of.find_entry(hash(number), |&other| other == chain).map(|entry| entry.remove());
             self.discard(id);
         }
@@ -134,7 +134,7 @@ impl Heap {
     }
 
     fn chain(&self, chunk: u64) -> Option<u32> {
-        self.chain_of.find(hash(chunk), |&chain| self.chains[chain as usize].chunk.number == chunk).copied()
+        self.chain_of.find(hash(chunk), |&chain| self.chains[chain as usize].number == chunk).copied()
     }
 
     fn gap_at(&self, chain: u32, offset: u32) -> Option<BlockId> {
@@ -160,8 +160,8 @@ impl Heap {
             state: State::Gap,
         });
         self.chains.reserve_exact(spare_room(self.chains.len(), self.chains.capacity()));
-        self.chains.insert(Chain { chunk, first });
-        let rehash = |&other: &u32| hash(self.chains[other as usize].chunk.number);
+        self.chains.insert(Chain { number: chunk.number, base: chunk.base, units: chunk.units, first });
+        let rehash = |&other: &u32| hash(self.chains[other as usize].number);
         self.chain_of.insert_unique(hash(chunk.number), chain, rehash);
         self.gaps.insert((chain, 0), first);
         chain
@@ -192,7 +192,7 @@ impl Heap {
                     if block.state == State::Free && block.is_whole() { u64::from(block.units) } else { 0 };
                 (offset, before) = (offset + block.units, id);
             }
-            assert_eq!(offset, chain.chunk.units);
+            assert_eq!(offset, chain.units);
         }
         assert_eq!((gaps, idle, self.chains.len()), (self.gaps.len(), self.idle_units, self.chain_of.len()));
         assert!(self.free_blocks().all(|id| self.is(id, State::Free)));
