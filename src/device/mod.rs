@@ -2,11 +2,13 @@
 
 mod pointer;
 mod probe;
+mod waits;
 
 use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
 pub use pointer::{HandleTypes, MemoryKind, Origin, PointerInfo};
+pub(crate) use waits::Moment;
 
 use crate::Result;
 use crate::sync::Mutex;
@@ -18,6 +20,7 @@ pub(crate) struct Gpu {
     pub(crate) context: Context,
     /// For each place that was probed, why fabric handles do not work there, if they do not.
     fabric: Mutex<Vec<(Location, Option<String>)>>,
+    waits: waits::Waits,
 }
 
 /// A driver's devices, each opened on first use.
@@ -34,7 +37,7 @@ impl Devices {
     }
 
     pub(crate) fn in_context(&self, context: Context) -> Arc<Gpu> {
-        let gpu = Arc::new(Gpu { context, fabric: Mutex::default() });
+        let gpu = Arc::new(Gpu { context, fabric: Mutex::default(), waits: Default::default() });
         let mut all = self.all.lock();
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&gpu));

@@ -20,9 +20,9 @@ impl Inner {
         starts: impl Iterator<Item = usize> + Clone,
     ) -> Option<Range<usize>> {
         let find = |lane: &Lane| {
-            let state = lane.lock();
+            let mut state = lane.lock();
             let mut buffers =
-                starts.clone().filter_map(|start| Some(start..start + state.live.get(start)?.bytes));
+                starts.clone().filter_map(|start| Some(start..start + state.live.watch(start)?.bytes));
             buffers.find(|buffer| buffer.contains(&address))
         };
         find(&self.central)
@@ -33,7 +33,8 @@ impl Inner {
 
 impl Runtime {
     /// The addresses of the live buffer that holds `address` in `chunk`, or all of the chunk if no pool has it.
-    /// `guess` is where that buffer may start; a wrong one costs only time.
+    /// `guess` is where that buffer may start; a wrong one costs only time. Its free will show in
+    /// [`watched_frees`](super::watched_frees).
     pub(crate) fn buffer_around(
         &self,
         chunk: &Sighting,
@@ -44,6 +45,6 @@ impl Runtime {
         let unit = address - address % UNIT;
         pool.buffer_from(address, guess.into_iter().chain([unit]))
             .or_else(|| pool.buffer_from(address, (chunk.info.base..=unit).rev().step_by(UNIT).take(NEAR)))
-            .or_else(|| pool.buffer_at(address).map(|buffer| buffer.address..buffer.address + buffer.bytes))
+            .or_else(|| pool.buffer_from(address, [pool.buffer_at(address)?.address].into_iter()))
     }
 }

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::Inner;
+use super::demand::Demand;
 use super::live::{Live, LiveBuffers};
 use super::options::Request;
 use super::parked::Wait;
@@ -60,32 +61,6 @@ pub(super) struct Extras {
     pub(super) born_in: Option<u64>,
     /// A workspace owns it, so freeing it by address is a mistake.
     pub(super) claimed: bool,
-}
-
-/// Whether a stream needs the free memory that it holds. Busy streams that took each other's spare blocks would
-/// cut their chunks into scraps, and miss in turn for ever.
-#[derive(Default, Clone, Copy)]
-pub(super) enum Demand {
-    #[default]
-    Unknown,
-    /// Another lane took from it.
-    Lost,
-    /// It ran short after that. This is how many allocations it had made when it was last looked at.
-    Needy(u64),
-}
-
-impl Demand {
-    pub(super) fn note_loss(&mut self) {
-        if matches!(self, Self::Unknown) {
-            *self = Self::Lost;
-        }
-    }
-
-    pub(super) fn note_miss(&mut self) {
-        if matches!(self, Self::Lost) {
-            *self = Self::Needy(0);
-        }
-    }
 }
 
 /// What lanes tell each other, rarely.
@@ -202,20 +177,10 @@ impl LaneState {
         Live { block, has_extras: false, is_padded: request.need.dedicated || !request.counted, bytes }
     }
 
-    /// Frees an ordinary buffer of this lane for its own stream, at the stamp that `stamp` takes. Otherwise, or
-    /// if that fails, nothing changes.
+    /// Frees an ordinary buffer of this lane for its own stream, at `stamp`. Otherwise nothing changes.
     #[inline(always)]
-    pub(super) fn free_at_once(
-        &mut self,
-        address: usize,
-        totals: &Totals,
-        stamp: impl FnOnce(&mut Timeline) -> Option<u64>,
-    ) -> bool {
-        let retired = self.live.retire(address, |live| match live.has_extras || live.is_padded {
-            true => None,
-            false => Some((live, stamp(&mut self.timeline)?)),
-        });
-        let Some((live, stamp)) = retired else { return false };
+    pub(super) fn free_at_once(&mut self, address: usize, stamp: u64, totals: &Totals) -> bool {
+        let Some(live) = self.live.retire(address) else { return false };
         self.count(-(live.bytes as isize), totals);
         let freed = Freed { block: live.block, units: live.bytes.div_ceil(UNIT) as u32, address, stamp };
         self.recent.free(freed, self.live.len(), release_to(&mut self.heap, &mut self.live));
@@ -235,15 +200,6 @@ impl LaneState {
         if self.drift.abs() > self.most_drift {
             totals.live.fetch_add(std::mem::take(&mut self.drift), Relaxed);
         }
-    }
-
-    /// Whether it ran short after losing memory, and has gone on allocating since it was last asked.
-    pub(super) fn is_needy(&mut self) -> bool {
-        if let Demand::Needy(seen) = self.demand {
-            self.demand =
-                if seen == self.allocations { Demand::Unknown } else { Demand::Needy(self.allocations) };
-        }
-        matches!(self.demand, Demand::Needy(_))
     }
 
     /// Ends a buffer, and takes its memory out of this lane.

@@ -1,6 +1,7 @@
 //! A lane's buffers, by address.
 
 use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
@@ -30,6 +31,15 @@ const ADDRESS: usize = (1 << HIGH_BYTES) - UNIT;
 const HAS_EXTRAS: usize = 1;
 const IS_PADDED: usize = 2;
 const IS_RETIRED: usize = 4;
+const IS_WATCHED: usize = 8;
+
+static WATCHED_FREES: AtomicU64 = AtomicU64::new(0);
+
+/// While this stays the same, every buffer that was [watched](LiveBuffers::watch) since it was read is still live.
+#[inline]
+pub(crate) fn watched_frees() -> u64 {
+    WATCHED_FREES.load(Ordering::Acquire)
+}
 
 impl Packed {
     #[inline(always)]
@@ -42,6 +52,13 @@ impl Packed {
     #[inline(always)]
     fn address(&self) -> usize {
         self.word & ADDRESS
+    }
+
+    #[inline(always)]
+    fn note_free(&self) {
+        if self.word & IS_WATCHED != 0 {
+            WATCHED_FREES.fetch_add(1, Ordering::AcqRel);
+        }
     }
 
     #[inline(always)]
@@ -80,14 +97,15 @@ impl LiveBuffers {
         self.table.insert_unique(hash(address), Packed::new(address, live), |other| hash(other.address()));
     }
 
-    /// Retires a live buffer if `accept` gives something for it.
+    /// Retires a live buffer, unless it has extras or padding.
     #[inline(always)]
-    pub(super) fn retire<T>(&mut self, address: usize, accept: impl FnOnce(Live) -> Option<T>) -> Option<T> {
+    pub(super) fn retire(&mut self, address: usize) -> Option<Live> {
         let packed = self.table.find_mut(hash(address), at(address))?;
-        let accepted = accept(packed.live()?)?;
+        let live = packed.live().filter(|live| !live.has_extras && !live.is_padded)?;
+        packed.note_free();
         packed.word |= IS_RETIRED;
         self.retired += 1;
-        Some(accepted)
+        Some(live)
     }
 
     /// Puts a buffer in the place of a retired one.
@@ -111,7 +129,7 @@ impl LiveBuffers {
 
     pub(super) fn remove(&mut self, address: usize) -> Option<Live> {
         let entry = self.table.find_entry(hash(address), at(address)).ok()?;
-        entry.get().live().inspect(|_| _ = entry.remove())
+        entry.get().live().inspect(|_| entry.remove().0.note_free())
     }
 
     #[inline]
@@ -119,10 +137,32 @@ impl LiveBuffers {
         self.table.find(hash(address), at(address))?.live()
     }
 
+    fn flag(&mut self, address: usize, flag: usize) -> Option<Live> {
+        let packed = self.table.find_mut(hash(address), at(address))?;
+        packed.live().inspect(|_| packed.word |= flag)
+    }
+
     /// Notes that a buffer has extras, and says whether it is live.
     pub(super) fn give_extras(&mut self, address: usize) -> bool {
-        let packed = self.table.find_mut(hash(address), at(address)).filter(|packed| packed.live().is_some());
-        packed.map(|packed| packed.word |= HAS_EXTRAS).is_some()
+        self.flag(address, HAS_EXTRAS).is_some()
+    }
+
+    /// As `get`, and has the buffer's free counted in [`watched_frees`].
+    pub(super) fn watch(&mut self, address: usize) -> Option<Live> {
+        self.flag(address, IS_WATCHED)
+    }
+
+    /// Starts fetching a buffer's place into the CPU's cache.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, address: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(packed) = self.table.iter_hash(hash(address)).next() {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: every x86-64 processor has the instruction, which changes nothing.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(packed).cast()) };
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = address;
     }
 
     #[inline(always)]

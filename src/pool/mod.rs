@@ -5,6 +5,7 @@ mod buffer;
 mod chunks;
 #[cfg(feature = "cudarc")]
 mod cudarc;
+mod demand;
 mod export;
 mod exposed;
 mod extent;
@@ -32,6 +33,7 @@ use bytemuck::Pod;
 use dashmap::DashMap;
 pub use export::{Export, ExportOptions};
 pub use import::Import;
+pub(crate) use live::watched_frees;
 pub use options::{AllocOptions, PoolOptions};
 pub use report::{BufferInfo, ChunkInfo, PoolInfo, PoolStats, Query};
 use rustc_hash::{FxBuildHasher, FxHashMap};

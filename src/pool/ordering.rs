@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use spin::mutex::SpinMutexGuard;
+
 use super::Inner;
 use super::lane::{Extras, Lane, LaneState};
 use super::options::{AllocOptions, Request};
 use super::parked::Wait;
 use super::placement::{Span, UNIT};
 use super::supply::Taker;
-use super::timeline::Timeline;
 use crate::sys::{Capture, Context, CudaError, Event, StreamRef, not_forked};
 use crate::{Error, Result};
 
@@ -143,8 +144,9 @@ impl Inner {
         if address == 0 {
             return Ok(());
         }
+        let called = self.device.gpu.now();
         let home = self.home_of(address)?;
-        self.synchronize()?;
+        self.wait_for(Some(called))?;
         self.tell_watchers(address);
         let (span, mut extras) = self.take(&home, address)?;
         extras.users.clear();
@@ -174,11 +176,12 @@ impl Inner {
 
     /// The usual case of `free_any`. False if it has done nothing.
     fn free_bound(&self, address: usize, lane: &Lane, stream: StreamRef<'_>) -> bool {
-        !self.watchers.any()
-            && stream.is_running(self.context())
-            && self.free_at_once(lane, |state| {
-                state.free_at_once(address, &self.totals, |timeline| Some(timeline.tick()))
-            })
+        if self.watchers.any() || !stream.is_running(self.context()) {
+            return false;
+        }
+        let mut state = lane.lock();
+        let stamp = state.timeline.tick();
+        self.free_at_once(state, address, stamp)
     }
 
     fn free_any(&self, address: usize, On { stream, bound }: On<'_>) -> Result<()> {
@@ -195,10 +198,13 @@ impl Inner {
             return self.free_captured(address, On { stream, bound }, capture);
         }
         let lane = bound.map_or_else(|| self.lane_of(stream), |lane| Ok(lane.clone()))?;
-        let stamp = |timeline: &mut Timeline| timeline.stamp(self.context(), stream).ok();
-        match self.free_at_once(&lane, |state| state.free_at_once(address, &self.totals, stamp)) {
+        let mut state = lane.lock();
+        // Among many buffers its place is a cache miss, which recording an event can hide.
+        state.live.prefetch(address);
+        let stamp = state.timeline.stamp(self.context(), stream)?;
+        match self.free_at_once(state, address, stamp) {
             true => Ok(()),
-            false => self.move_into(address, &lane, stream),
+            false => self.move_into(address, &lane, stamp),
         }
     }
 
@@ -212,11 +218,10 @@ impl Inner {
         }
     }
 
-    /// Runs `free` on the lane, and if that frees something, sees to the bound on idle memory.
+    /// Frees an ordinary buffer of the locked lane, if it is one, and sees to the bound on idle memory.
     #[inline(always)]
-    fn free_at_once(&self, lane: &Lane, free: impl FnOnce(&mut LaneState) -> bool) -> bool {
-        let mut state = lane.lock();
-        if !free(&mut state) {
+    fn free_at_once(&self, mut state: SpinMutexGuard<'_, LaneState>, address: usize, stamp: u64) -> bool {
+        if !state.free_at_once(address, stamp, &self.totals) {
             return false;
         }
         if state.may_exceed(self.max_idle, &self.totals) {
@@ -231,9 +236,8 @@ impl Inner {
 
     /// Frees a buffer that another lane has, or that has more to wait for.
     #[inline(never)]
-    fn move_into(&self, address: usize, lane: &Arc<Lane>, stream: StreamRef<'_>) -> Result<()> {
+    fn move_into(&self, address: usize, lane: &Arc<Lane>, stamp: u64) -> Result<()> {
         let home = self.home_of(address)?;
-        let stamp = lane.lock().timeline.stamp(self.context(), stream)?;
         let (span, mut extras) = self.take(&home, address)?;
         extras.users.retain(|user| !Arc::ptr_eq(user, lane));
         if self.give(span.stamped(stamp), lane, extras.into_waits()) {

@@ -10,15 +10,15 @@ use std::time::Duration;
 use super::Inner;
 use super::lane::{Lane, LaneState};
 use super::options::Request;
-use super::placement::{Need, Span, UNIT};
-use crate::device::MemoryKind;
+use super::placement::{BlockId, Heap, Need, Span, UNIT};
+use crate::device::{MemoryKind, Moment};
 use crate::memory::GRANULE;
 use crate::sync::Thread;
 use crate::sys::{CudaError, Event, StreamRef};
 use crate::{Error, ErrorKind, Result};
 
-/// The least that a stream takes from the central lane, so that small buffers rarely need it.
-const REFILL: u32 = (GRANULE / UNIT) as u32;
+/// The bounds of what a stream takes from another lane at a time, which is an eighth of what it has live.
+const REFILL: (usize, usize) = (GRANULE, 32 * GRANULE);
 
 /// How often a search that other threads disturbed is made again, and how many pauses it waits for one of theirs.
 const RETRIES: usize = 64;
@@ -48,6 +48,8 @@ struct Search<'a> {
     request: Request,
     /// The pool's traffic when memory was found short, before everything was looked through once more.
     traffic: Cell<u64>,
+    /// The units that it takes from another lane if it can, so that the next requests need no search.
+    refill: u32,
 }
 
 impl Inner {
@@ -56,17 +58,26 @@ impl Inner {
     pub(super) fn allocate(&self, request: Request, taker: Taker<'_>) -> Result<usize> {
         let home = if let Taker::Stream(lane, _) = taker { lane } else { &self.central };
         let address = home.lock().place_at_once(request, &self.totals);
-        address.map_or_else(|| Search { pool: self, home, request, traffic: Cell::new(0) }.run(taker), Ok)
+        address.map_or_else(|| Search::new(self, home, request).run(taker), Ok)
     }
 
     /// **Blocking.** Waits for every context that can use the memory, which finishes all stamps so far.
     pub(super) fn synchronize(&self) -> Result<()> {
+        self.wait_for(None)
+    }
+
+    /// **Blocking.** As `synchronize`, but given a moment, for the work before that. It may then share another
+    /// thread's wait, and finish no stamps.
+    pub(super) fn wait_for(&self, moment: Option<Moment>) -> Result<()> {
         let stamp = |lane: Arc<Lane>| {
             let clock = lane.lock().timeline.clock();
             (lane, clock)
         };
-        let stamps: Vec<_> = self.stream_lanes().into_iter().map(stamp).collect();
-        self.context().synchronize()?;
+        let mut stamps: Vec<_> = self.stream_lanes().into_iter().map(stamp).collect();
+        let gpu = &self.device.gpu;
+        if !gpu.wait_for(moment.unwrap_or_else(|| gpu.now()))? && moment.is_some() {
+            stamps.clear();
+        }
         for &peer in &self.source.peers {
             let is_active = match self.context().cuda().primary_active(peer) {
                 Err(CudaError { code: CudaError::DEINITIALIZED, .. }) => false,
@@ -127,7 +138,28 @@ impl Inner {
     }
 }
 
-impl Search<'_> {
+impl Drop for Search<'_> {
+    fn drop(&mut self) {
+        self.home.lock().demand.searches -= 1;
+    }
+}
+
+impl<'a> Search<'a> {
+    fn new(pool: &'a Inner, home: &'a Arc<Lane>, request: Request) -> Self {
+        let mut state = home.lock();
+        state.demand.searches += 1;
+        let refill = ((state.live_bytes / 8).clamp(REFILL.0, REFILL.1) / UNIT) as u32;
+        Self { pool, home, request, traffic: Cell::new(0), refill }
+    }
+
+    /// The best block whose stamp is at most `finished`: one that gives a whole refill, or else any that fits.
+    fn offer(&self, heap: &Heap, finished: u64) -> Option<BlockId> {
+        let need = self.need();
+        let ample = (!need.dedicated && self.home.number != 0 && self.refill > need.units)
+            .then(|| heap.search(Need { units: self.refill, ..need }, finished));
+        ample.flatten().or_else(|| heap.search(need, finished))
+    }
+
     #[inline(never)]
     fn run(&self, taker: Taker<'_>) -> Result<usize> {
         let pool = self.pool;
@@ -290,8 +322,8 @@ impl Search<'_> {
             return own;
         }
         let mut state = central.lock();
-        if let Some(block) = state.heap.search(self.need(), 0) {
-            let span = state.heap.remove_front(block, self.need(), REFILL);
+        if let Some(block) = self.offer(&state.heap, 0) {
+            let span = state.heap.remove_front(block, self.need(), self.refill);
             drop(state);
             return self.place_with([span], 0);
         }
@@ -314,22 +346,32 @@ impl Search<'_> {
         self.home.lock().demand.note_miss();
         let mut others = pool.stream_lanes();
         others.retain(|lane| !Arc::ptr_eq(lane, self.home));
-        let is_needy: Vec<_> = others.iter().map(|lane| lane.lock().is_needy()).collect();
-        let mut candidates: Vec<_> = others.iter().zip(is_needy.iter().copied()).collect();
+        let created = pool.chunks.lock().created;
+        let look = |lane: &Lane| {
+            let mut state = lane.lock();
+            let allocations = state.allocations;
+            (state.demand.is_needy(allocations, created), allocations, state.heap.idle_bytes() > 0)
+        };
+        let looks: Vec<_> = others.iter().map(|lane| (lane, look(lane))).collect();
+        let worth_asking = looks.iter().filter(|(_, (is_needy, _, has_idle))| !is_needy || *has_idle);
+        let mut candidates: Vec<_> = worth_asking.map(|&(lane, (is_needy, ..))| (lane, is_needy)).collect();
         let mut found = None;
         briefly(|| {
             candidates.retain(|&(lane, is_needy)| {
                 let mut state = lane.lock_settled();
                 let offer = |state: &LaneState, finished| match is_needy {
                     true => state.heap.search_idle(need, finished),
-                    false => state.heap.search(need, finished),
+                    false => self.offer(&state.heap, finished),
                 };
                 let Some(block) = offer(&state, u64::MAX).filter(|_| found.is_none()) else { return false };
                 let stamp = state.heap.span(block).stamp;
                 state.timeline.poll(pool.context(), stamp);
                 if let Some(block) = offer(&state, state.timeline.finished()) {
-                    found =
-                        Some(state.heap.remove_front(block, need, if is_needy { u32::MAX } else { REFILL }));
+                    found = Some(state.heap.remove_front(
+                        block,
+                        need,
+                        if is_needy { u32::MAX } else { self.refill },
+                    ));
                     state.demand.note_loss();
                 }
                 true
@@ -339,9 +381,13 @@ impl Search<'_> {
         if found.is_some() {
             return self.place_with(found, 0);
         }
-        for (lane, _) in others.into_iter().zip(is_needy).filter(|(_, is_needy)| !is_needy) {
-            pool.collect(&lane, true);
+        // Scraps may join in the central lane. A lane that another thread has used meanwhile keeps its own.
+        for (lane, (_, allocations, _)) in looks {
+            if matches!(look(lane), (false, now, _) if now == allocations) {
+                pool.collect(lane, true);
+            }
         }
+        drop(others);
         pool.drop_empty_lanes();
         self.at_hand()
     }
@@ -377,7 +423,7 @@ impl Search<'_> {
                 let spans = match state.heap.search(self.need(), ordered) {
                     _ if take_all => state.heap.drain(ordered),
                     block => block
-                        .map(|block| state.heap.remove_front(block, self.need(), REFILL))
+                        .map(|block| state.heap.remove_front(block, self.need(), self.refill))
                         .into_iter()
                         .collect(),
                 };

@@ -266,3 +266,17 @@ fn busy_streams_settle_instead_of_robbing_each_other() {
     let (events, chunks) = churn(8000);
     assert!(events <= 20 && chunks <= 4, "{events} events and {chunks} chunks");
 }
+
+#[test]
+fn a_needy_stream_that_stops_gives_up_its_spare_blocks() {
+    let rig = Rig::sim(Profile::default());
+    let pool = rig.new_pool(PoolOptions::new().chunk_bytes(32 * MIB));
+    let [first, second] = [(); 2].map(|()| pool.bind(new_stream(&rig)).unwrap());
+    let alloc = |stream: &dunnage::BoundStream, mib| stream.alloc::<u8>(mib * MIB).unwrap();
+    // The first loses memory and then runs short, so it keeps the spare 24 MiB of its second chunk.
+    let mut live = vec![alloc(&first, 8), alloc(&second, 24), alloc(&first, 8)];
+    let spare = live[2].address() + 8 * MIB;
+    live.extend((0..3).map(|_| alloc(&second, 24)));
+    assert_eq!(pool.stats().chunks_created, 4);
+    assert_eq!(live[5].address(), spare);
+}
