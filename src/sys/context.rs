@@ -101,8 +101,11 @@ impl Context {
 
     /// The context that `stream` belongs to. A default stream is that of `ours`.
     pub(crate) fn of_stream(ours: &Self, stream: super::StreamRef<'_>) -> Result<Self> {
-        // SAFETY: a live stream has a live context, and every later use checks by its id that it still is one.
-        unsafe { Self::borrowed(ours.cuda(), stream.owner(ours)?, ()) }
+        match stream.owner(ours)? {
+            owner if owner == ours.raw() => Ok(ours.clone()),
+            // SAFETY: a live stream has a live context, and every later use checks by its id that it still is one.
+            owner => unsafe { Self::borrowed(ours.cuda(), owner, ()) },
+        }
     }
 
     /// The driver.

@@ -296,12 +296,14 @@ pub(crate) struct RelaxedCapture<'a> {
 }
 
 impl<'a> RelaxedCapture<'a> {
+    #[inline]
     pub(crate) fn new(cuda: &'a dyn Cuda) -> Result<Self> {
         Ok(Self { cuda, previous: cuda.exchange_capture_mode(abi::MODE_RELAXED)?, _this_thread: PhantomData })
     }
 }
 
 impl Drop for RelaxedCapture<'_> {
+    #[inline]
     fn drop(&mut self) {
         let _ = self.cuda.exchange_capture_mode(self.previous);
     }

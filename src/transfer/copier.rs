@@ -33,7 +33,7 @@ pub(super) struct Inner {
     pub(super) id: u64,
     pub(super) runtime: Runtime,
     pub(super) counters: Counters,
-    mapped: Mapped,
+    pub(super) mapped: Mapped,
     /// By device.
     seconds: DashMap<usize, Arc<Second>>,
 }
@@ -162,6 +162,16 @@ impl Inner {
     }
 
     pub(super) fn copy(&self, to: Span, from: Span, options: CopyOptions<'_>) -> Result<Route> {
+        if let CopyOptions { after: Some(stream), route: None } = options
+            && let Some(copied) = self.copy_at_once(&to, &from, stream)
+        {
+            return Ok(copied.map(|()| Route::CopyEngine)?);
+        }
+        self.copy_any(to, from, options)
+    }
+
+    #[inline(never)]
+    fn copy_any(&self, to: Span, from: Span, options: CopyOptions<'_>) -> Result<Route> {
         let _restraint = self.restraint(options);
         self.run(self.plan(to, from)?, options)
     }

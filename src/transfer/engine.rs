@@ -4,11 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::copier::Inner;
-use super::locate::Piece;
+use super::locate::{Piece, Place};
+use super::span::Span;
 use super::{Copier, CopyOptions, Route, Source, Target};
 use crate::sync::Mutex;
 use crate::sys::cuda::{CudaResult, RawStream, abi};
-use crate::sys::{AsStream, Cuda, RelaxedCapture, StreamRef};
+use crate::sys::{AsStream, Cuda, RelaxedCapture, StreamRef, forked};
 use crate::{Error, Result};
 
 /// Waits for a stream of the current context that has one of our copies on it. Even after a failure, that copy
@@ -112,6 +113,36 @@ impl Inner {
                 Ok(drain(cuda, stream.raw())?)
             }
         })
+    }
+
+    /// The usual case of `copy`: ends that were met before, on the thread's own device. The smallest copy takes 6 µs,
+    /// so it is counted while it runs. `None` if it has done nothing.
+    #[inline(always)]
+    pub(super) fn copy_at_once(&self, to: &Span, from: &Span, stream: StreamRef<'_>) -> Option<CudaResult> {
+        let (cuda, bytes) = (&**self.runtime.cuda(), from.bytes);
+        if forked() || !(1..=to.bytes.min(to.address.abs_diff(from.address))).contains(&bytes) {
+            return None;
+        }
+        let (device, wants_gdrcopy) = match (self.recognise(to, bytes)?, self.recognise(from, bytes)?) {
+            (Place::Gpu(device), Place::Cpu) => (device, self.mapped.prefers(bytes, false)),
+            (Place::Cpu, Place::Gpu(device)) => (device, self.mapped.prefers(bytes, true)),
+            (Place::Gpu(device), Place::Gpu(source)) if source == device => (device, false),
+            _ => return None,
+        };
+        let is_usual = !(wants_gdrcopy && self.mapped.is_open())
+            && cuda.context_device() == Ok(device as i32)
+            && not_capturing(cuda, stream).is_ok();
+        let _relaxed = is_usual.then(|| RelaxedCapture::new(cuda))?.ok()?;
+        // SAFETY: the stream is borrowed, and the copy ends before the borrows of its ends do.
+        Some(unsafe { cuda.copy_async(to.address, from.address, bytes, stream.raw()) }.and_then(|()| {
+            if wants_gdrcopy {
+                self.counters.count_fallback();
+            }
+            self.counters.count(Route::CopyEngine, bytes);
+            // SAFETY: the stream is borrowed.
+            unsafe { drain(cuda, stream.raw()) }
+                .inspect_err(|_| self.counters.uncount(Route::CopyEngine, bytes))
+        }))
     }
 
     /// Queues a checked copy, and then runs `then` in the same context. If anything fails, what was queued is

@@ -1,12 +1,13 @@
 //! What each end of a copy is, whether it stays inside its allocation, and where the copy is split.
 
-use std::cell::Cell;
 use std::ops::Range;
 
 use super::copier::Inner;
+use super::recent::{self, Recent};
 use super::span::{Known, Span};
 use crate::cache::{Sighting, byte_range};
 use crate::device::{MemoryKind, Origin, PointerInfo};
+use crate::pool::watched_frees;
 use crate::{Error, Result};
 
 /// A place in one region.
@@ -16,19 +17,36 @@ pub(super) struct End {
     pub(super) region: PointerInfo,
 }
 
-impl End {
-    /// Whether the CPU can use the address. Someone else's host VMM memory may be mapped for GPUs alone.
-    pub(super) fn on_host(&self) -> bool {
-        match self.region.kind {
-            MemoryKind::Host | MemoryKind::PinnedHost => true,
-            MemoryKind::HostVmm => self.region.origin == Origin::Owned,
-            _ => false,
+/// Who reaches memory directly, which decides the route.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Cpu,
+    Gpu(u32),
+    /// Managed memory, and someone else's host VMM memory, which may be mapped for GPUs alone.
+    Driver,
+}
+
+impl Place {
+    #[inline(always)]
+    fn of(region: &PointerInfo) -> Self {
+        match (region.kind, region.device) {
+            (MemoryKind::Host | MemoryKind::PinnedHost, _) => Self::Cpu,
+            (MemoryKind::HostVmm, _) if region.origin == Origin::Owned => Self::Cpu,
+            (kind, Some(device)) if kind.is_device() => Self::Gpu(device),
+            _ => Self::Driver,
         }
+    }
+}
+
+impl End {
+    /// Whether the CPU can use the address.
+    pub(super) fn on_host(&self) -> bool {
+        Place::of(&self.region) == Place::Cpu
     }
 
     /// The device whose own memory this is.
     pub(super) fn gpu(&self) -> Option<u32> {
-        self.region.device.filter(|_| self.region.kind.is_device())
+        if let Place::Gpu(device) = Place::of(&self.region) { Some(device) } else { None }
     }
 
     /// How far the region goes from here.
@@ -45,33 +63,36 @@ pub(super) struct Piece {
     pub(super) bytes: usize,
 }
 
-/// A foreign region or a pool buffer that this thread has copied to or from. It is checked before every use.
-#[derive(Clone, Copy)]
-struct Recent {
-    copier: u64,
-    seen: Sighting,
-}
-
-const RECENT_PLACES: usize = 16;
-
-thread_local! {
-    static RECENT: [Cell<Option<Recent>>; RECENT_PLACES] = const { [const { Cell::new(None) }; RECENT_PLACES] };
-    static OLDEST: Cell<usize> = const { Cell::new(0) };
-}
-
 impl Inner {
-    fn recall(&self, address: usize) -> Option<(usize, Sighting)> {
-        RECENT.with(|all| {
-            all.iter().enumerate().find_map(|(place, recent)| {
-                let Recent { copier, seen } = recent.get()?;
-                (copier == self.id && seen.info.range().contains(&address)).then_some((place, seen))
-            })
-        })
-    }
-
-    fn remember(&self, place: Option<usize>, seen: Sighting) {
-        let place = place.unwrap_or_else(|| OLDEST.replace((OLDEST.get() + 1) % RECENT_PLACES));
-        RECENT.with(|all| all[place].set(Some(Recent { copier: self.id, seen })));
+    /// Where `bytes` of a span are, if they lie in one region or buffer that was met before. `None` proves nothing.
+    #[inline(always)]
+    pub(super) fn recognise(&self, span: &Span, bytes: usize) -> Option<Place> {
+        let address = span.address;
+        let is_ours = match &span.known {
+            Known::Region(region) if !region.kind.is_device() => return Some(Place::of(region)),
+            Known::Region(_) | Known::Buffer => true,
+            Known::Nothing => false,
+        };
+        let holds = |info: &PointerInfo| bytes <= info.base + info.bytes - address;
+        let (place, check) = match self.runtime.0.cache.sighting(address) {
+            Some(seen) => {
+                let is_in_buffer = |recent: &Recent| {
+                    recent.seen.owner == seen.owner
+                        && recent.frees == watched_frees()
+                        && holds(&recent.seen.info)
+                };
+                let fits = match seen.owner {
+                    0 => !is_ours && holds(&seen.info),
+                    _ => is_ours || recent::recall(self.id, address, |_, recent| is_in_buffer(recent))?,
+                };
+                fits.then_some((Place::of(&seen.info), seen.check))?
+            }
+            None => recent::recall(self.id, address, |_, Recent { seen, .. }| {
+                (!is_ours && seen.check != 0 && holds(&seen.info))
+                    .then(|| (Place::of(&seen.info), seen.check))
+            })??,
+        };
+        (check == 0 || self.runtime.cuda().buffer_id(address) == Ok(check)).then_some(place)
     }
 
     /// The live region at `address`, or `None` for plain host memory. Asking the driver all about a region takes
@@ -82,8 +103,8 @@ impl Inner {
         if indexed.is_some_and(|seen| seen.check == 0) {
             return Ok(indexed);
         }
-        let recent = self.recall(address).filter(|(_, seen)| seen.check != 0);
-        let candidates = [indexed, recent.map(|(_, seen)| seen)];
+        let recent = recent::recall(self.id, address, |slot, recent| (slot, recent.seen));
+        let candidates = [indexed, recent.map(|(_, seen)| seen).filter(|seen| seen.check != 0)];
         if candidates.iter().any(Option::is_some) {
             let id = cache.devices.buffer_id(address)?;
             if let Some(seen) = candidates.into_iter().flatten().find(|seen| Some(seen.check) == id) {
@@ -95,21 +116,23 @@ impl Inner {
         let seen =
             cache.live_region(address)?.map_or(Sighting { info, check, owner: 0 }, |region| region.seen);
         if seen.owner == 0 {
-            self.remember(recent.map(|(place, _)| place), seen);
+            recent::remember(recent.map(|(slot, _)| slot), Recent { copier: self.id, seen, frees: 0 });
         }
         Ok(Some(seen))
     }
 
     /// The live buffer of a pool's chunk at `address`.
     fn buffer(&self, chunk: &Sighting, address: usize) -> Result<Range<usize>> {
-        let recent = self.recall(address);
-        let guess = recent.map(|(_, seen)| seen.info.base);
+        let frees = watched_frees();
+        let (slot, guess) =
+            recent::recall(self.id, address, |slot, recent| (slot, recent.seen.info.base)).unzip();
         let buffer =
             self.runtime.buffer_around(chunk, address, guess).ok_or(Error::UnknownPointer { address })?;
-        if recent.is_none_or(|(_, seen)| seen.info.range() != buffer) {
-            let info = PointerInfo { base: buffer.start, bytes: buffer.len(), ..chunk.info };
-            self.remember(recent.map(|(place, _)| place), Sighting { info, check: 0, ..*chunk });
-        }
+        let info = PointerInfo { base: buffer.start, bytes: buffer.len(), ..chunk.info };
+        recent::remember(
+            slot,
+            Recent { copier: self.id, seen: Sighting { info, check: 0, ..*chunk }, frees },
+        );
         Ok(buffer)
     }
 

@@ -44,11 +44,15 @@ impl Mapped {
         self.gdrcopy.as_ref().map_or(0, |gdrcopy| gdrcopy.id())
     }
 
+    /// Whether it is the better route for that many bytes to or from a device.
     #[inline]
+    pub(super) fn prefers(&self, bytes: usize, reads: bool) -> bool {
+        let threshold = if reads { self.options.read_threshold } else { self.options.write_threshold };
+        bytes <= threshold && self.options.policy != GdrcopyPolicy::Off
+    }
+
     pub(super) fn is_preferred(&self, piece: &Piece) -> bool {
-        let threshold =
-            if piece.to.on_host() { self.options.read_threshold } else { self.options.write_threshold };
-        piece.bytes <= threshold && self.options.policy != GdrcopyPolicy::Off && piece.device_end().is_some()
+        self.prefers(piece.bytes, piece.to.on_host()) && piece.device_end().is_some()
     }
 
     pub(super) fn fallback(&self) -> Option<Error> {

@@ -8,6 +8,7 @@ mod locate;
 mod mapped;
 mod options;
 mod pipeline;
+mod recent;
 mod route;
 mod second;
 mod span;

@@ -78,6 +78,12 @@ impl Counters {
         route
     }
 
+    /// Takes back the count of a copy that failed after all.
+    pub(super) fn uncount(&self, route: Route, bytes: usize) {
+        self.copies[route as usize].fetch_sub(1, Relaxed);
+        self.bytes[route as usize].fetch_sub(bytes as u64, Relaxed);
+    }
+
     pub(super) fn count_fallback(&self) {
         self.gdrcopy_fallbacks.fetch_add(1, Relaxed);
     }

@@ -12,6 +12,7 @@ on_both!(
     any_range_between_any_kinds_moves_exactly_its_bytes,
     a_range_past_its_allocation_is_refused,
     every_buffer_of_a_crowded_chunk_has_its_own_bounds,
+    a_buffer_that_was_copied_to_is_checked_again_after_its_free,
     overlaps_null_and_nothing,
     a_copy_follows_its_stream_and_no_other,
     the_context_is_left_as_found,
@@ -112,6 +113,25 @@ fn every_buffer_of_a_crowded_chunk_has_its_own_bounds(rig: &Rig) {
         }
         // SAFETY: no `Buffer` owns these, and the copies are complete.
         site.pool.buffers().iter().for_each(|live| unsafe { site.pool.free_raw(live.address) }.unwrap());
+    }
+}
+
+fn a_buffer_that_was_copied_to_is_checked_again_after_its_free(rig: &Rig) {
+    let site = Site::new(rig);
+    let _current = site.device.context().enter().unwrap();
+    let bound = site.pool.bind(site.stream()).unwrap();
+    let write = |address, bytes| site.write(address, &vec![1; bytes], CopyOptions::new());
+    for is_bound in [false, true] {
+        let alloc = |bytes| if is_bound { bound.alloc::<u8>(bytes) } else { site.pool.alloc(bytes) }.unwrap();
+        let first = alloc(1024);
+        let address = first.address();
+        (0..2).for_each(|_| _ = write(address, 1024).unwrap());
+        assert_fails(write(address, 1025), ErrorKind::OutOfBounds, "past the end");
+        drop(first);
+        assert_fails(write(address, 1), ErrorKind::UnknownPointer, "already freed");
+        let second = alloc(1000);
+        assert_eq!(second.address(), address);
+        assert_fails(write(address, 1024), ErrorKind::OutOfBounds, "past the end");
     }
 }
 
@@ -266,6 +286,7 @@ fn two_devices_copy_directly_or_not_at_all() {
 fn a_smaller_successor_at_the_same_address_has_its_own_bounds() {
     let rig = sim("");
     let site = Site::new(&rig);
+    let _current = site.device.context().enter().unwrap();
     let first = site.alloc(Kind::Malloc, 64 * KIB);
     let address = first.address;
     site.write(address, &[1; 64 * KIB], CopyOptions::new()).unwrap();
