@@ -173,50 +173,47 @@ impl Allocator for PeerStream<'_> {
     }
 }
 
-/// Frees what is in a slot, and then allocates for it.
-#[derive(Clone, Copy)]
-pub struct Step {
-    slot: u32,
-    /// Zero if the slot is empty, and to leave it so.
-    old_bytes: usize,
-    bytes: usize,
+/// Steps that each free what is in a slot, and then allocate for it unless the size is zero. The sizes that are freed
+/// are noted ahead, as keeping them in the slots would crowd the allocator out of the CPU's caches.
+pub struct Steps<Size> {
+    slots: usize,
+    changes: Vec<(u32, Size)>,
+    freed: Vec<Size>,
 }
 
-/// Notes what each step frees, so that a timed loop keeps no sizes: among many buffers that would be a cache miss.
-pub fn steps(slots: usize, changes: impl IntoIterator<Item = (usize, usize)>) -> Vec<Step> {
-    let mut sizes = vec![0; slots];
-    let step = |(slot, bytes)| Step {
-        slot: slot as u32,
-        old_bytes: std::mem::replace(&mut sizes[slot], bytes),
-        bytes,
-    };
-    changes.into_iter().map(step).collect()
+impl<Size: Copy + Default> Steps<Size> {
+    pub fn new(slots: usize, changes: Vec<(u32, Size)>) -> Self {
+        let mut sizes = vec![Size::default(); slots];
+        let freed = changes.iter().map(|&(slot, bytes)| std::mem::replace(&mut sizes[slot as usize], bytes));
+        Self { slots, freed: freed.collect(), changes }
+    }
 }
 
-/// Numbered buffers of one allocator, on their way through a list of steps. Those still live at the end are freed.
-pub struct Slots<'a, A: Allocator> {
+/// Numbered buffers of one allocator, on their way through the steps. Those still live at the end are freed.
+pub struct Slots<'a, A: Allocator, Size: Copy + Into<u64>> {
     allocator: A,
     /// An empty slot's is zero.
     addresses: Vec<usize>,
-    steps: &'a [Step],
+    steps: &'a Steps<Size>,
     done: usize,
 }
 
-impl<'a, A: Allocator> Slots<'a, A> {
-    pub fn new(allocator: A, count: usize, steps: &'a [Step]) -> Self {
-        Self { allocator, addresses: vec![0; count], steps, done: 0 }
+impl<'a, A: Allocator, Size: Copy + Into<u64>> Slots<'a, A, Size> {
+    pub fn new(allocator: A, steps: &'a Steps<Size>) -> Self {
+        Self { allocator, addresses: vec![0; steps.slots], steps, done: 0 }
     }
 
     /// Takes the next `count` steps.
     pub fn advance(&mut self, count: usize) -> Result<()> {
-        for &Step { slot, old_bytes, bytes } in &self.steps[self.done..][..count] {
+        let Steps { changes, freed, .. } = self.steps;
+        for (&(slot, bytes), &freed) in changes[self.done..][..count].iter().zip(&freed[self.done..]) {
             let address = &mut self.addresses[slot as usize];
-            if old_bytes != 0 {
+            if *address != 0 {
                 // SAFETY: the slot held the only record of this buffer.
-                unsafe { self.allocator.free(std::mem::take(address), old_bytes) }?;
+                unsafe { self.allocator.free(std::mem::take(address), freed.into() as usize) }?;
             }
-            if bytes != 0 {
-                *address = self.allocator.alloc(bytes)?;
+            if bytes.into() != 0 {
+                *address = self.allocator.alloc(bytes.into() as usize)?;
             }
             self.done += 1;
         }
@@ -224,14 +221,14 @@ impl<'a, A: Allocator> Slots<'a, A> {
     }
 }
 
-impl<A: Allocator> Drop for Slots<'_, A> {
+impl<A: Allocator, Size: Copy + Into<u64>> Drop for Slots<'_, A, Size> {
     fn drop(&mut self) {
-        for step in self.steps[..self.done].iter().rev() {
-            let address = std::mem::take(&mut self.addresses[step.slot as usize]);
+        for &(slot, bytes) in self.steps.changes[..self.done].iter().rev() {
+            let address = std::mem::take(&mut self.addresses[slot as usize]);
             // SAFETY: the last step on a slot made the buffer that is in it.
-            if let Some(Err(error)) =
-                (address != 0).then(|| unsafe { self.allocator.free(address, step.bytes) })
-            {
+            let freed =
+                (address != 0).then(|| unsafe { self.allocator.free(address, bytes.into() as usize) });
+            if let Some(Err(error)) = freed {
                 return eprintln!("a buffer could not be freed: {error:#}");
             }
         }

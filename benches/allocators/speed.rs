@@ -7,7 +7,7 @@ use dunnage::sys::Context;
 use dunnage::{Device, Pool};
 
 use crate::common::{Bound, Contender, MIB, Machine, Options, Table, Work, interleave};
-use crate::contenders::{Allocator, BARE, BOUND, Bare, Empty, PEERS, Peer, Slots, Step, steps, stream};
+use crate::contenders::{Allocator, BARE, BOUND, Bare, Empty, PEERS, Peer, Slots, Steps, stream};
 
 pub const THREADS: usize = 8;
 
@@ -15,18 +15,17 @@ pub const THREADS: usize = 8;
 struct Script {
     live: usize,
     /// Those that fill the slots, and then the ones that each replace the buffer in a random slot.
-    steps: Vec<Step>,
+    steps: Steps<u32>,
     first_bytes: usize,
 }
 
 impl Script {
     fn new(seed: usize, live: usize, work: Work, size: impl Fn(&mut fastrand::Rng) -> u32) -> Self {
         let mut random = fastrand::Rng::with_seed(seed as u64);
-        let change =
-            |step| (if step < live { step } else { random.usize(..live) }, size(&mut random) as usize);
+        let change = |step| (if step < live { step } else { random.usize(..live) } as u32, size(&mut random));
         let changes: Vec<_> = (0..live + work.total()).map(change).collect();
-        let first_bytes = changes[..live].iter().map(|(_, bytes)| bytes).sum();
-        Self { live, steps: steps(live, changes), first_bytes }
+        let first_bytes = changes[..live].iter().map(|&(_, bytes)| bytes as usize).sum();
+        Self { live, steps: Steps::new(live, changes), first_bytes }
     }
 
     /// Sizes are `(256..512) << (0..shifts)`.
@@ -39,7 +38,7 @@ impl Script {
         context: &'a Context,
         allocator: impl Allocator + 'a,
     ) -> Result<impl FnMut(Range<usize>) -> Result<()> + Send + 'a> {
-        let mut slots = Slots::new(allocator, self.live, &self.steps);
+        let mut slots = Slots::new(allocator, &self.steps);
         slots.advance(self.live)?;
         Ok(move |steps: Range<usize>| {
             let _current = context.enter()?;
@@ -135,7 +134,7 @@ pub fn churn(options: &Options, device: &Device) -> Result<Table> {
 }
 
 pub fn threaded_churn(options: &Options, device: &Device) -> Result<Table> {
-    let work = Work { rounds: options.rounds(5), steps: options.scaled(4_000) };
+    let work = Work { rounds: options.rounds(7), steps: options.scaled(4_000) };
     let scripts: Vec<_> =
         (0..THREADS).map(|seed| Script::churn(seed, options.scaled(1000), 14, work)).collect();
     race(device, "on each of 8 threads with its own stream and buffers", work, &scripts, [Some(50.0), None])

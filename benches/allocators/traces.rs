@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use dunnage::{Device, Pool, PoolOptions};
 
 use crate::common::{Bound, MIB, Machine, Table, counting_registrar};
-use crate::contenders::{Allocator, BARE, BOUND, Bare, Peer, Slots, TORCH, steps, stream};
+use crate::contenders::{Allocator, BARE, BOUND, Bare, Peer, Slots, Steps, TORCH, stream};
 
 /// The byte limit of the second replay, over the peak of live bytes.
 const LIMIT: f64 = 1.10;
@@ -57,8 +57,8 @@ impl Trace {
     }
 
     fn replay(&self, allocator: impl Allocator) -> Result<()> {
-        let steps = steps(self.buffers, self.events.iter().copied());
-        Slots::new(allocator, self.buffers, &steps).advance(steps.len())
+        let changes = self.events.iter().map(|&(buffer, bytes)| (buffer as u32, bytes as u64)).collect();
+        Slots::new(allocator, &Steps::new(self.buffers, changes)).advance(self.events.len())
     }
 
     /// The peak of reserved bytes, and the registrations that an attached registrar saw.

@@ -14,14 +14,19 @@ use crate::ranks::{self, Communicator};
 const BARE: &str = "the exchange alone, registered";
 const UNREGISTERED: &str = "the exchange alone, unregistered";
 const BY_HAND: &str = "ncclMemAlloc, register, deregister, free";
-const OURS: [&str; 3] =
-    ["dunnage, plain free", "dunnage, stream-ordered, bare handle", "dunnage, stream-ordered, bound stream"];
+const CONTEXT_WAIT: &str = "the exchange, then cuCtxSynchronize";
+const OURS: [&str; 4] = [
+    "dunnage, plain free after a wait",
+    "dunnage, plain free as the wait",
+    "dunnage, stream-ordered, bare handle",
+    "dunnage, stream-ordered, bound stream",
+];
 
 /// One step of a contender. It exchanges once, and checks the data too if it is given a mark.
 type Step<'a> = &'a dyn Fn(Option<u8>) -> Result<()>;
 
-/// Every contender calls `start` and then `finish`, so all meet twice in a step. Between the meetings nobody
-/// waits for the context, which would wait for the other rank's kernel while that waits for ours.
+/// The ranks meet twice in each step of every contender. Between the meetings nobody waits for the context, which
+/// would wait for the other rank's kernel while that waits for ours.
 struct Rank<'a> {
     number: usize,
     bytes: usize,
@@ -117,9 +122,15 @@ impl Rank<'_> {
         pools.iter().try_for_each(|pool| pool.attach(&self.comm.registrar))?;
         let [plain, bare, bound] = &pools;
         let bound = bound.bind(self.stream.clone())?;
-        let plain: Step = &|mark| {
+        let after_wait: Step = &|mark| {
             let work = plain.alloc::<u8>(self.bytes)?;
             self.exchange(work.address(), mark);
+            Ok(())
+        };
+        let as_wait: Step = &|mark| {
+            let work = plain.alloc::<u8>(self.bytes)?;
+            self.start(work.address(), mark);
+            self.barrier.wait();
             Ok(())
         };
         let bare: Step = &|mark| {
@@ -148,8 +159,15 @@ impl Rank<'_> {
         let unregistered = self.comm.api.mem_alloc(self.bytes)?;
         let rows = self.by_hand(|registered| {
             let (registered, unregistered) = (alone(registered), alone(unregistered));
-            let others = [(BARE, &registered as Step), (UNREGISTERED, &unregistered), (BY_HAND, by_hand)];
-            let contenders: Vec<_> = OURS.into_iter().zip([plain, bare, bound]).chain(others).collect();
+            let waited: Step = &|mark| registered(mark).and_then(|()| Ok(self.context.synchronize()?));
+            let others = [
+                (BARE, &registered as Step),
+                (CONTEXT_WAIT, waited),
+                (UNREGISTERED, &unregistered),
+                (BY_HAND, by_hand),
+            ];
+            let contenders: Vec<_> =
+                OURS.into_iter().zip([after_wait, as_wait, bare, bound]).chain(others).collect();
             self.time(setup, &contenders)
         })??;
         // SAFETY: every exchange has finished.
