@@ -20,7 +20,7 @@ pub(crate) struct Gpu {
     pub(crate) context: Context,
     /// For each place that was probed, why fabric handles do not work there, if they do not.
     fabric: Mutex<Vec<(Location, Option<String>)>>,
-    waits: waits::Waits,
+    pub(crate) waits: waits::Waits,
 }
 
 /// A driver's devices, each opened on first use.

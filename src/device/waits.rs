@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::time::{Duration, Instant};
 
-use super::Gpu;
 use crate::Result;
 
 /// After this the GPU is plainly busy, and how to wait for that is the driver's choice.
@@ -14,7 +13,7 @@ const PATIENCE: Duration = Duration::from_micros(20);
 
 /// Waits are numbered as they begin.
 #[derive(Default)]
-pub(super) struct Waits {
+pub(crate) struct Waits {
     begun: AtomicU64,
     finished: AtomicU64,
 }
@@ -23,16 +22,16 @@ pub(super) struct Waits {
 #[derive(Clone, Copy)]
 pub(crate) struct Moment(u64);
 
-impl Gpu {
+impl Waits {
     pub(crate) fn now(&self) -> Moment {
         // A write, so that whoever begins the next wait has seen what this thread has queued.
-        Moment(self.waits.begun.fetch_add(0, AcqRel))
+        Moment(self.begun.fetch_add(0, AcqRel))
     }
 
-    /// **Blocking.** Waits for the work that was queued before `moment`. True if the wait was this thread's own, and
-    /// so covers the work up to this call too.
-    pub(crate) fn wait_for(&self, Moment(before): Moment) -> Result<bool> {
-        let Waits { begun, finished } = &self.waits;
+    /// **Blocking.** Waits for the work that was queued before a moment. True if that took this thread's own
+    /// `wait`, which covers the work up to this call too.
+    pub(crate) fn wait_for(&self, Moment(before): Moment, wait: impl FnOnce() -> Result<()>) -> Result<bool> {
+        let Self { begun, finished } = self;
         let mut number = before + 1;
         if begun.compare_exchange(before, number, AcqRel, Acquire).is_err() {
             let start = Instant::now();
@@ -44,29 +43,29 @@ impl Gpu {
             }
             number = begun.fetch_add(1, AcqRel) + 1;
         }
-        self.context.synchronize()?;
+        wait()?;
         finished.fetch_max(number, AcqRel);
         Ok(true)
     }
 }
 
-#[cfg(all(test, not(shuttle)))]
+#[cfg(test)]
 mod tests {
-    use crate::Runtime;
-    use crate::sim::Sim;
+    use super::*;
 
     #[test]
     fn only_a_wait_that_began_later_and_succeeded_is_shared() {
-        let sim = Sim::new(Default::default());
-        let gpu = Runtime::new(sim.clone()).unwrap().device(0).unwrap().gpu;
-        let (first, second) = (gpu.now(), gpu.now());
-        assert!(gpu.wait_for(first).unwrap());
-        assert!(!gpu.wait_for(second).unwrap());
-        assert!(gpu.wait_for(gpu.now()).unwrap());
+        let waits = Waits::default();
+        let is_own = |moment| waits.wait_for(moment, || Ok(())).unwrap();
+        let (first, second) = (waits.now(), waits.now());
+        assert_eq!([is_own(first), is_own(second), is_own(waits.now())], [true, false, true]);
 
-        let (first, second) = (gpu.now(), gpu.now());
-        sim.fail("cuCtxSynchronize", 0, 999);
-        gpu.wait_for(first).unwrap_err();
-        assert!(gpu.wait_for(second).unwrap());
+        let (first, second) = (waits.now(), waits.now());
+        waits.wait_for(first, || Err(crate::Error::Forked)).unwrap_err();
+        assert!(is_own(second));
+
+        let mut during = None;
+        waits.wait_for(waits.now(), || Ok(_ = during.insert(waits.now()))).unwrap();
+        assert!(is_own(during.unwrap()));
     }
 }

@@ -144,7 +144,7 @@ impl Inner {
         if address == 0 {
             return Ok(());
         }
-        let called = self.device.gpu.now();
+        let called = self.device.gpu.waits.now();
         let home = self.home_of(address)?;
         self.wait_for(Some(called))?;
         self.tell_watchers(address);

@@ -74,8 +74,10 @@ impl Inner {
             (lane, clock)
         };
         let mut stamps: Vec<_> = self.stream_lanes().into_iter().map(stamp).collect();
-        let gpu = &self.device.gpu;
-        if !gpu.wait_for(moment.unwrap_or_else(|| gpu.now()))? && moment.is_some() {
+        let waits = &self.device.gpu.waits;
+        let is_own =
+            waits.wait_for(moment.unwrap_or_else(|| waits.now()), || self.context().synchronize())?;
+        if !is_own && moment.is_some() {
             stamps.clear();
         }
         for &peer in &self.source.peers {
