@@ -1,6 +1,7 @@
 //! The runtime and its devices: the roots that everything else is made from.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -37,6 +38,8 @@ pub(crate) struct Shared {
     /// Chunks that outlived their pool because graphs use them, each with flags that those graphs' ends set. A
     /// graph's destructor may make no CUDA call, so a later call releases them.
     pub(crate) orphans: Mutex<Vec<Orphan>>,
+    /// For snapshots: the latest reason for each kind of fallback that a copier or a group has noted.
+    pub(crate) fallbacks: Mutex<BTreeMap<String, String>>,
 }
 
 type Orphan = (Arc<Region>, Vec<Arc<AtomicBool>>);
@@ -92,6 +95,7 @@ impl Runtime {
             pools: DashMap::with_hasher_and_shard_amount(FxBuildHasher, 8),
             communicators: DashMap::with_hasher_and_shard_amount(FxBuildHasher, 2),
             orphans: Mutex::default(),
+            fallbacks: Mutex::default(),
         })))
     }
 
@@ -151,6 +155,12 @@ impl Runtime {
         not_forked()?;
         self.release_orphans();
         self.0.cache.sweep()
+    }
+
+    pub(crate) fn note_fallback(&self, name: &str, reason: Option<impl ToString>) {
+        if let Some(reason) = reason {
+            self.0.fallbacks.lock().insert(name.into(), reason.to_string());
+        }
     }
 
     pub(crate) fn release_orphans(&self) {

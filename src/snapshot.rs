@@ -24,8 +24,9 @@ pub struct Snapshot {
     pub registrars: Vec<RegistrarSnapshot>,
     /// The regions in the cache, by address. Foreign ones may have been freed since they were last checked.
     pub regions: Vec<RegionSnapshot>,
-    /// The reasons for the fallbacks that belong to no pool or registrar, by name, such as `hooks`. Later releases
-    /// may add names.
+    /// The reasons for the fallbacks that belong to no pool or registrar, by name: `hooks`, and one for each kind
+    /// that a copier or a group has ever taken, `gdrcopy`, `group_fabric`, `peers` and `window`. Later releases may
+    /// add names.
     #[serde(default)]
     pub fallbacks: BTreeMap<String, String>,
 }
@@ -130,13 +131,15 @@ impl Runtime {
             pool: (seen.owner != 0).then_some(seen.owner),
             registrations,
         });
+        let mut fallbacks = self.0.fallbacks.lock().clone();
+        fallbacks.extend(self.hooks().fallback.map(|reason| ("hooks".into(), reason)));
         Ok(Snapshot {
             version: Snapshot::VERSION,
             simulated: self.cuda().is_simulated(),
             pools: pools.collect(),
             registrars: registrars.collect(),
             regions: regions.collect(),
-            fallbacks: self.hooks().fallback.map(|reason| ("hooks".into(), reason)).into_iter().collect(),
+            fallbacks,
         })
     }
 

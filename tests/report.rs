@@ -95,6 +95,27 @@ fn the_page_has_buffers_in_their_places_registrations_and_fallbacks() {
 }
 
 #[test]
+fn a_copier_s_and_a_group_s_fallbacks_show_once_they_are_taken() {
+    let rig = Rig::sim("no_gdrcopy,nccl_windows=off".parse().unwrap());
+    let runtime = rig.new_runtime();
+    rig.ranks(1, |rank| {
+        let ((pool, nccl), copier) = (rank.attached_pool(&runtime), Copier::new(&runtime).unwrap());
+        assert!(runtime.snapshot().unwrap().fallbacks.keys().eq(["hooks"]));
+        copier.copy(&mut pool.alloc::<u8>(8).unwrap(), &[0u8; 8][..]).unwrap();
+        let group = Group::over_nccl(&pool, &nccl).unwrap();
+        let work = group.alloc_with::<u8>(8, &WorkspaceOptions::new().window(&nccl)).unwrap();
+        let snapshot = runtime.snapshot().unwrap();
+        assert_eq!(snapshot.fallbacks["gdrcopy"], copier.gdrcopy_fallback().unwrap());
+        assert_eq!(snapshot.fallbacks["group_fabric"], group.fabric_fallback().unwrap());
+        assert_eq!(snapshot.fallbacks["window"], work.window_fallback().unwrap());
+        assert_has(
+            &page(snapshot.to_json()),
+            &["without GDRCopy", "without fabric", "without its NCCL window"],
+        );
+    });
+}
+
+#[test]
 fn every_name_stays_text() {
     let with = |text: &str| {
         let mut snapshot = sample();

@@ -93,6 +93,7 @@ impl Group {
         not_forked()?;
         let mut channel = Channel::new(rank, size, gather)?;
         let layout = Layout::survey(&mut channel, pool)?;
+        pool.device().runtime().note_fallback("group_fabric", layout.route.fallback());
         Ok(Self(Arc::new(Inner {
             pool: pool.clone(),
             rank,

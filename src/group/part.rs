@@ -91,7 +91,12 @@ impl Part {
             if let Some(comm) = &options.window {
                 part.window = Window::open(group, channel, comm, chunk, bytes)?;
             }
-            part.check_required(options).map(|()| part)
+            part.check_required(options)?;
+            let runtime = group.pool().device().runtime();
+            runtime.note_fallback("group_fabric", part.peers.route.fallback());
+            runtime.note_fallback("peers", part.peers.fallback.as_ref());
+            runtime.note_fallback("window", part.window.fallback());
+            Ok(part)
         })
     }
 

@@ -34,6 +34,7 @@ pub(super) struct Inner {
     pub(super) runtime: Runtime,
     pub(super) counters: Counters,
     pub(super) mapped: Mapped,
+    first_fallback: std::sync::Once,
     /// By device.
     seconds: DashMap<usize, Arc<Second>>,
 }
@@ -52,6 +53,7 @@ impl Copier {
             runtime: runtime.clone(),
             counters: Counters::default(),
             mapped: Mapped::new(runtime, options)?,
+            first_fallback: std::sync::Once::new(),
             seconds: DashMap::with_shard_amount(2),
         })))
     }
@@ -230,9 +232,14 @@ impl Inner {
                     Err(error) => self.mapped.fall_back(error)?,
                 }
             }
-            self.counters.count_fallback();
+            self.fell_back();
         }
         self.copy_by_engine(piece, stream).map(|()| Route::CopyEngine)
+    }
+
+    pub(super) fn fell_back(&self) {
+        self.counters.count_fallback();
+        self.first_fallback.call_once(|| self.runtime.note_fallback("gdrcopy", self.mapped.fallback()));
     }
 
     /// GDRCopy up to its threshold and the second context above it, each standing in for the other.
@@ -264,7 +271,7 @@ impl Inner {
                 "Install GDRCopy, or allocate from a pool of VMM memory and open the second context ahead.",
             )
         })?;
-        self.counters.count_fallback();
+        self.fell_back();
         second.copy(piece).map(|()| Route::SecondContext)
     }
 

@@ -136,7 +136,7 @@ impl Inner {
         // SAFETY: the stream is borrowed, and the copy ends before the borrows of its ends do.
         Some(unsafe { cuda.copy_async(to.address, from.address, bytes, stream.raw()) }.and_then(|()| {
             if wants_gdrcopy {
-                self.counters.count_fallback();
+                self.fell_back();
             }
             self.counters.count(Route::CopyEngine, bytes);
             // SAFETY: the stream is borrowed.

@@ -182,6 +182,10 @@ fn fallbacks(snapshot: &Snapshot) -> Fallbacks<'_> {
     for (name, reason) in &snapshot.fallbacks {
         let title = match name.as_str() {
             "hooks" => "No hooks",
+            "gdrcopy" => "Copies without GDRCopy",
+            "group_fabric" => "A group without fabric handles",
+            "peers" => "Peers that are not mapped",
+            "window" => "A workspace without its NCCL window",
             other => other,
         };
         all.entry((title, reason)).or_default();
