@@ -23,8 +23,6 @@ pub(super) struct Record {
     check: AtomicU64,
     owner: AtomicU64,
     entries: Link<Entry>,
-    /// Its registrations that have left the cache and wait for a lease to end.
-    doomed: AtomicUsize,
 }
 
 /// A consistent copy of a record.
@@ -82,7 +80,6 @@ impl Record {
         record.traits.store(pack(info), Relaxed);
         record.check.store(check, Relaxed);
         record.owner.store(owner, Relaxed);
-        record.doomed.store(0, Relaxed);
         record.version.fetch_add(1, Release);
         record
     }
@@ -91,14 +88,6 @@ impl Record {
     pub(super) fn close(&'static self) {
         self.version.fetch_add(1, Release);
         RECORDS.give(self);
-    }
-
-    pub(super) fn has_doomed(&self) -> bool {
-        self.doomed.load(Relaxed) > 0
-    }
-
-    pub(super) fn count_doomed(&self, change: isize) {
-        self.doomed.fetch_add(change as usize, Relaxed);
     }
 
     /// Without the lock, its ends may be those of two regions.

@@ -245,7 +245,7 @@ impl Cache {
             let mut state = self.state.lock();
             if let Some(record) = state.record_of(&region) {
                 let entries: Vec<_> = record.entries().collect();
-                if record.has_doomed()
+                if region.has_doomed()
                     || state.is_registering(&range, None)
                     || !Teardown::close_all_or_none(&entries)
                 {

@@ -105,7 +105,7 @@ impl Cache {
             tracked.record.entries().any(|linked| linked == entry).then_some(tracked.region.seen.info.base)
         });
         let doomed =
-            state.regions.iter().filter(|(_, it)| it.record.has_doomed() && it.region.seen.owner == owner);
+            state.regions.iter().filter(|(_, it)| it.region.has_doomed() && it.region.seen.owner == owner);
         ours.chain(doomed.map(|(&base, _)| base)).collect()
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
@@ -21,6 +21,9 @@ pub(crate) struct Region {
     pub(crate) memory: Option<Memory>,
     watchers: Arc<Watchers>,
     is_told: AtomicBool,
+    /// Its registrations that have left the cache and wait for a lease to end. They outlast its record, which a
+    /// failed free makes anew. Used only under the cache's lock.
+    doomed: AtomicI32,
 }
 
 impl Drop for Region {
@@ -34,7 +37,21 @@ impl Drop for Region {
 
 impl Region {
     pub(super) fn new(seen: Sighting, memory: Option<Memory>, watchers: &Arc<Watchers>) -> Arc<Self> {
-        Arc::new(Self { seen, memory, watchers: watchers.clone(), is_told: AtomicBool::new(false) })
+        Arc::new(Self {
+            seen,
+            memory,
+            watchers: watchers.clone(),
+            is_told: AtomicBool::new(false),
+            doomed: AtomicI32::new(0),
+        })
+    }
+
+    pub(super) fn has_doomed(&self) -> bool {
+        self.doomed.load(Ordering::Relaxed) > 0
+    }
+
+    pub(super) fn count_doomed(&self, change: i32) {
+        self.doomed.fetch_add(change, Ordering::Relaxed);
     }
 
     /// Tells the watchers, once.

@@ -78,12 +78,10 @@ impl Cache {
 }
 
 impl State {
-    fn count_doomed(&mut self, registration: &Registration, change: isize) {
+    fn count_doomed(&mut self, registration: &Registration, change: i32) {
         let account = self.account(registration.client.id);
-        account.doomed = account.doomed.wrapping_add_signed(change);
-        if let Some(record) = self.record_of(&registration.region) {
-            record.count_doomed(change);
-        }
+        account.doomed = account.doomed.wrapping_add_signed(change as isize);
+        registration.region.count_doomed(change);
     }
 
     /// The caller's reference keeps the registrar from being dropped under the lock.

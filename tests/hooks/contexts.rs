@@ -83,3 +83,20 @@ fn memory_that_goes_with_the_last_hold_on_its_context_is_not_trusted() {
     assert!(registrar.lookup(address, 1).unwrap().is_none());
     assert_eq!(recorder.log().undone, [1]);
 }
+
+#[test]
+fn a_chunk_that_was_leased_across_a_failed_reset_stays_until_the_lease_ends() {
+    let rig = hooked_sim();
+    let (runtime, recorder, registrar) = recording(&rig);
+    let options = PoolOptions::new().backing(Backing::MemAlloc);
+    let pool = Pool::with_options(&runtime.device(0).unwrap(), options).unwrap();
+    let lease = registrar.acquire(pool.alloc::<u8>(MIB).unwrap().address(), MIB).unwrap();
+    let bytes = pool.stats().reserved_bytes;
+    rig.sim.as_ref().unwrap().fail("cuDevicePrimaryCtxReset", 0, CudaError::NOT_PERMITTED);
+    // SAFETY: it fails before it has any effect.
+    unsafe { rig.cuda.primary_reset(0) }.unwrap_err();
+    assert_eq!((pool.stats().leased_bytes, pool.trim(0).unwrap()), (bytes, 0));
+    drop(lease);
+    assert_eq!((pool.stats().leased_bytes, pool.trim(0).unwrap()), (0, bytes));
+    assert!(recorder.log().live.is_empty());
+}
