@@ -236,11 +236,6 @@ impl CpuMapping<'_> {
         self.bytes
     }
 
-    /// The lease that keeps the pin.
-    pub fn into_lease(self) -> Lease {
-        self.lease
-    }
-
     /// The CPU address of the mapped range. It is write-combined: prefer `read` and `write`.
     pub fn as_ptr(&self) -> *mut u8 {
         self.cpu as *mut u8
