@@ -65,7 +65,7 @@ make_bundle() {
         die "$bundle is neither empty nor an earlier bundle. Choose another folder."
     local tests benches out file name
     tests=$(build test --no-run --workspace) &&
-        benches=$(build build --release --bins --examples --bench '*') || die "the build failed"
+        benches=$(build build --release --package dunnage --package dunnage-c --bins --examples --bench '*') || die "the build failed"
     out=$(dirname "$(dirname "${tests%%$'\n'*}")")/../release
     rm -rf "$bundle" && mkdir -p "$bundle"/build/{deps,examples,benches} && touch "$bundle/.dunnage-bundle" || exit 2
     for file in $tests; do
