@@ -67,6 +67,8 @@ fn launch() {
         let mut command = this_test_as(&index.to_string());
         // NCCL's health service keeps sockets of its own open, at times of its own.
         command.env("NCCL_RAS_ENABLE", "0");
+        // With more arenas, `malloc_trim` leaves freed memory resident.
+        command.env("MALLOC_ARENA_MAX", "1");
         command.stdin(OwnedFd::from(end)).stdout(writer.try_clone().unwrap()).stderr(writer);
         let mut child = command.spawn().unwrap();
         std::thread::spawn(move || {
