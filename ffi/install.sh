@@ -11,7 +11,7 @@ usage: [DESTDIR=STAGE] ffi/install.sh [--debug] [--no-build] [--target TRIPLE] P
 END
 }
 
-profile=release build=yes target= prefix=
+profile=installed build=yes target= prefix=
 while (($#)); do
     case $1 in
     --debug) profile=debug ;;
