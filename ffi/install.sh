@@ -6,7 +6,7 @@ usage() {
     cat <<'END'
 usage: [DESTDIR=STAGE] ffi/install.sh [--debug] [--no-build] [--target TRIPLE] PREFIX
   --debug      install cargo's dev profile, which builds quickly and runs slowly
-  --no-build   install what cargo has already built, as after building without root
+  --no-build   install what an earlier run has built, as after building without root
   --target     cross-compile; set LD, OBJCOPY, AR and NM to that target's tools
 END
 }
