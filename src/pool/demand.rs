@@ -6,6 +6,12 @@
 /// about the most growth that a stopped stream can cause.
 const GROWTH: u64 = 2;
 
+/// Whether a stream that holds these bytes has more than twice as many spare as live. One that frees what others
+/// allocated could otherwise keep all of it, and so could each of many streams that have ended.
+pub(super) fn is_plenty(held: usize, live: usize) -> bool {
+    held > 3 * live
+}
+
 #[derive(Default, Clone, Copy)]
 enum Stage {
     #[default]
@@ -38,13 +44,13 @@ impl Demand {
         }
     }
 
-    /// Whether it is short of memory now, or ran short after losing some and has not stopped since.
-    pub(super) fn is_needy(&mut self, allocations: u64, chunks_created: u64) -> bool {
+    /// Whether it is short of memory now, or ran short after losing some and has neither plenty nor stopped since.
+    pub(super) fn is_needy(&mut self, allocations: u64, chunks_created: u64, has_plenty: bool) -> bool {
         if self.searches > 0 || self.seen.0 != allocations {
             self.seen = (allocations, chunks_created);
         } else if matches!(self.stage, Stage::Needy) && chunks_created >= self.seen.1 + GROWTH {
             self.stage = Stage::Unknown;
         }
-        self.searches > 0 || matches!(self.stage, Stage::Needy)
+        self.searches > 0 || (matches!(self.stage, Stage::Needy) && !has_plenty)
     }
 }

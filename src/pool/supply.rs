@@ -7,10 +7,10 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Inner;
 use super::lane::{Lane, LaneState};
 use super::options::Request;
 use super::placement::{BlockId, Heap, Need, Span, UNIT};
+use super::{Inner, demand};
 use crate::device::{MemoryKind, Moment};
 use crate::memory::GRANULE;
 use crate::sync::Thread;
@@ -352,7 +352,9 @@ impl<'a> Search<'a> {
         let look = |lane: &Lane| {
             let mut state = lane.lock();
             let allocations = state.allocations;
-            (state.demand.is_needy(allocations, created), allocations, state.heap.idle_bytes() > 0)
+            let has_plenty = demand::is_plenty(state.heap.bytes(), state.live_bytes);
+            let is_needy = state.demand.is_needy(allocations, created, has_plenty);
+            (is_needy, allocations, state.heap.idle_bytes() > 0)
         };
         let looks: Vec<_> = others.iter().map(|lane| (lane, look(lane))).collect();
         let worth_asking = looks.iter().filter(|(_, (is_needy, _, has_idle))| !is_needy || *has_idle);

@@ -280,3 +280,22 @@ fn a_needy_stream_that_stops_gives_up_its_spare_blocks() {
     assert_eq!(pool.stats().chunks_created, 4);
     assert_eq!(live[5].address(), spare);
 }
+
+#[test]
+fn a_consumer_that_allocates_too_does_not_keep_all_that_it_frees() {
+    let rig = Rig::sim(Profile::default());
+    let pool = rig.new_pool(PoolOptions::new());
+    let [producer, consumer] = [(); 2].map(|()| pool.bind(new_stream(&rig)).unwrap());
+    let (mut random, mut notes) = (fastrand::Rng::with_seed(1), std::collections::VecDeque::new());
+    for step in 0..2000 {
+        // The notes live long enough to keep every chunk from becoming idle.
+        notes.push_back(producer.alloc::<u8>(random.usize(256..64 * KIB)).unwrap());
+        if notes.len() > 500 {
+            notes.pop_front().unwrap().free_on(&consumer).unwrap();
+        }
+        producer.alloc::<u8>(random.usize(MIB..4 * MIB)).unwrap().free_on(&consumer).unwrap();
+        drop(consumer.alloc::<u8>(if step % 50 == 0 { 9 * MIB } else { 256 }).unwrap());
+        consumer.as_stream().synchronize(&rig.context).unwrap();
+    }
+    assert!(pool.stats().peak_reserved_bytes <= 512 * MIB, "{:?}", pool.stats());
+}

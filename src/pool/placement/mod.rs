@@ -144,6 +144,8 @@ pub(super) struct Heap {
     /// By chain and offset.
     gaps: BTreeMap<(u32, u32), BlockId>,
     idle_units: u64,
+    /// Of all its blocks, free or taken.
+    units: u64,
 }
 
 impl Default for Heap {
@@ -156,6 +158,7 @@ impl Default for Heap {
             chain_of: HashTable::new(),
             gaps: BTreeMap::new(),
             idle_units: 0,
+            units: 0,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use super::{Block, BlockId, Chain, Heap, NONE, Need, Span, State, spare_room};
+use super::{Block, BlockId, Chain, Heap, NONE, Need, Span, State, UNIT, spare_room};
 
 fn hash(chunk: u64) -> u64 {
     FxBuildHasher.hash_one(chunk)
@@ -26,12 +26,14 @@ impl Heap {
             let rest = self.split(id, span.units);
             self.gaps.insert((chain, span.offset + span.units), rest);
         }
+        self.units += u64::from(span.units);
         self.free(id, span.stamp);
     }
 
     /// Takes a free or taken block out of this heap.
     pub(in crate::pool) fn remove(&mut self, mut id: BlockId) -> Span {
         let span = self.span(id);
+        self.units -= u64::from(span.units);
         if self.is(id, State::Free) {
             self.unlist(id);
         }
@@ -127,6 +129,11 @@ impl Heap {
         let first = self.chain(chunk).map_or(NONE, |chain| self.chains[chain as usize].first);
         let ours = self.follow(first, |block| block.after).filter(|&id| !self.is(id, State::Gap));
         ours.map(|id| (id, self.is(id, State::Free))).collect()
+    }
+
+    /// All that it has, free or taken.
+    pub(in crate::pool) fn bytes(&self) -> usize {
+        self.units as usize * UNIT
     }
 
     pub(in crate::pool) fn is_empty(&self) -> bool {
