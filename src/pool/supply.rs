@@ -239,6 +239,12 @@ impl<'a> Search<'a> {
         }
         let shortage = match self.grow(matches!(taker, Taker::Plain)) {
             Err(error) if error.is_shortage() => error,
+            // A registrar may refuse growth for good, and only growth would make needy streams give way.
+            Err(error) => {
+                pool.collect_all();
+                // Where undoing the growth has blocked, the caller must hear of it. Its next call finds the memory.
+                return if pool.source.release_blocks() { Err(error) } else { self.at_hand().ok_or(error) };
+            }
             result => return result,
         };
         tracing::debug!(pool = pool.id, %shortage, "taking memory back");

@@ -268,6 +268,20 @@ fn busy_streams_settle_instead_of_robbing_each_other() {
 }
 
 #[test]
+fn when_growth_is_refused_a_needy_stream_gives_up_its_spare_blocks() {
+    let rig = Rig::sim(Profile::default());
+    let pool = rig.new_pool(PoolOptions::new().chunk_bytes(32 * MIB));
+    let (_, registrar) = Recorder::new(pool.device().runtime(), RegistrarOptions::new().max_entries(2));
+    pool.attach(&registrar).unwrap();
+    let [first, second] = [(); 2].map(|()| pool.bind(new_stream(&rig)).unwrap());
+    let alloc = |stream: &dunnage::BoundStream, mib| stream.alloc::<u8>(mib * MIB);
+    let live = [alloc(&first, 8), alloc(&second, 24), alloc(&first, 8)].map(Result::unwrap);
+    let spare = alloc(&second, 24).unwrap();
+    assert_eq!(spare.address(), live[2].address() + 8 * MIB);
+    assert_fails(alloc(&second, 1), ErrorKind::BudgetExceeded, "2 entries");
+}
+
+#[test]
 fn a_needy_stream_that_stops_gives_up_its_spare_blocks() {
     let rig = Rig::sim(Profile::default());
     let pool = rig.new_pool(PoolOptions::new().chunk_bytes(32 * MIB));
