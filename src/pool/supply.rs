@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::lane::{Lane, LaneState};
 use super::options::Request;
-use super::placement::{BlockId, Heap, Need, Span, UNIT};
+use super::placement::{Need, Span, UNIT};
 use super::{Inner, demand};
 use crate::device::{MemoryKind, Moment};
 use crate::memory::GRANULE;
@@ -152,14 +152,6 @@ impl<'a> Search<'a> {
         state.demand.searches += 1;
         let refill = ((state.live_bytes / 8).clamp(REFILL.0, REFILL.1) / UNIT) as u32;
         Self { pool, home, request, traffic: Cell::new(0), refill }
-    }
-
-    /// The best block whose stamp is at most `finished`: one that gives a whole refill, or else any that fits.
-    fn offer(&self, heap: &Heap, finished: u64) -> Option<BlockId> {
-        let need = self.need();
-        let ample = (!need.dedicated && self.home.number != 0 && self.refill > need.units)
-            .then(|| heap.search(Need { units: self.refill, ..need }, finished));
-        ample.flatten().or_else(|| heap.search(need, finished))
     }
 
     #[inline(never)]
@@ -330,7 +322,7 @@ impl<'a> Search<'a> {
             return own;
         }
         let mut state = central.lock();
-        if let Some(block) = self.offer(&state.heap, 0) {
+        if let Some(block) = state.heap.search(self.need(), 0) {
             let span = state.heap.remove_front(block, self.need(), self.refill);
             drop(state);
             return self.place_with([span], 0);
@@ -371,7 +363,7 @@ impl<'a> Search<'a> {
                 let mut state = lane.lock_settled();
                 let offer = |state: &LaneState, finished| match is_needy {
                     true => state.heap.search_idle(need, finished),
-                    false => self.offer(&state.heap, finished),
+                    false => state.heap.search(need, finished),
                 };
                 let Some(block) = offer(&state, u64::MAX).filter(|_| found.is_none()) else { return false };
                 let stamp = state.heap.span(block).stamp;

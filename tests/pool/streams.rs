@@ -245,6 +245,18 @@ fn stream_ordered_frees_keep_to_the_idle_bound() {
 }
 
 #[test]
+fn a_stream_s_small_buffer_fills_a_hole_and_leaves_an_idle_chunk_whole() {
+    for (options, live) in [(PoolOptions::new().limit(96 * MIB), 32 * MIB), (PoolOptions::new(), 0)] {
+        let rig = Rig::sim(Profile::default());
+        let (pool, stream) = (rig.new_pool(options.chunk_bytes(32 * MIB)), new_stream(&rig));
+        let _live = (pool.alloc_on::<u8>(live, &stream).unwrap(), pool.alloc::<u8>(31 * MIB).unwrap());
+        let idle = pool.alloc::<u8>(32 * MIB).unwrap().address();
+        let _small = pool.alloc_on::<u8>(KIB, &stream).unwrap();
+        assert_eq!(pool.alloc::<u8>(32 * MIB).unwrap().address(), idle);
+    }
+}
+
+#[test]
 fn busy_streams_settle_instead_of_robbing_each_other() {
     let rig = Rig::sim(Profile::default());
     let (sim, pool) = (rig.sim.as_ref().unwrap(), rig.new_pool(PoolOptions::new()));
