@@ -18,6 +18,7 @@ mod options;
 mod ordering;
 mod parked;
 mod placement;
+mod reclaim;
 mod report;
 mod supply;
 mod timeline;
