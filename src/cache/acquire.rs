@@ -70,7 +70,7 @@ impl Cache {
     ) -> Result<Lease> {
         match self.hit(client, address, bytes) {
             Some(lease) => Ok(lease),
-            None => self.miss(client, address, bytes),
+            None => self.miss(client, address, bytes, Lease::hold),
         }
     }
 
@@ -120,8 +120,15 @@ impl Cache {
         Ok(entry.map(Lease::hold).inspect(|lease| client.note_hit(lease)))
     }
 
+    /// For `take`, see [`register`](Self::register).
     #[inline(never)]
-    fn miss(self: &Arc<Self>, client: &Arc<Client>, address: usize, bytes: usize) -> Result<Lease> {
+    pub(super) fn miss<T>(
+        self: &Arc<Self>,
+        client: &Arc<Client>,
+        address: usize,
+        bytes: usize,
+        take: fn(&'static Entry) -> T,
+    ) -> Result<T> {
         let wanted = byte_range(address, bytes)?;
         not_forked()?;
         self.state.lock().open_account(client)?;
@@ -147,8 +154,8 @@ impl Cache {
                     return Err(Error::UnknownPointer { address });
                 }
             }
-            match self.register(client, &region, &wanted, Lease::hold) {
-                Ok(Some(lease)) => return Ok(lease),
+            match self.register(client, &region, &wanted, take) {
+                Ok(Some(taken)) => return Ok(taken),
                 Ok(None) => {}
                 Err(error)
                     if error.is_want_of_room()

@@ -77,7 +77,7 @@ impl Cache {
             let _ = self.track(chunk);
         }
         for (_, client, range) in registrations.iter().filter(|(region, ..)| is_alive(region)) {
-            if let Err(error) = self.acquire(client, range.start, range.len()) {
+            if let Err(error) = self.miss(client, range.start, range.len(), drop) {
                 tracing::warn!(registrar = client.name, %error, "could not register again after a failed free");
             }
         }
