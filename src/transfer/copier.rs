@@ -32,6 +32,8 @@ pub struct Copier(pub(super) Arc<Inner>);
 pub(super) struct Inner {
     pub(super) id: u64,
     pub(super) runtime: Runtime,
+    /// Then any context that is current is on the right one.
+    pub(super) has_one_device: bool,
     pub(super) counters: Counters,
     pub(super) mapped: Mapped,
     first_fallback: std::sync::Once,
@@ -51,6 +53,7 @@ impl Copier {
         Ok(Self(Arc::new(Inner {
             id: unique_id(),
             runtime: runtime.clone(),
+            has_one_device: runtime.device_count()? == 1,
             counters: Counters::default(),
             mapped: Mapped::new(runtime, options)?,
             first_fallback: std::sync::Once::new(),

@@ -9,8 +9,12 @@ use super::span::Span;
 use super::{Copier, CopyOptions, Route, Source, Target};
 use crate::sync::Mutex;
 use crate::sys::cuda::{CudaResult, RawStream, abi};
-use crate::sys::{AsStream, Cuda, RelaxedCapture, StreamRef, forked};
+use crate::sys::{AsStream, Cuda, CudaError, RelaxedCapture, StreamRef, forked};
 use crate::{Error, Result};
+
+/// A copy of up to this many bytes is polled this often before it is waited for, which returns a little sooner.
+const SMALL: usize = 64 << 10;
+const POLLS: usize = 200;
 
 /// Waits for a stream of the current context that has one of our copies on it. Even after a failure, that copy
 /// is no longer running: it may not outlive the borrows of its ends.
@@ -130,19 +134,26 @@ impl Inner {
             _ => return None,
         };
         let is_usual = !(wants_gdrcopy && self.mapped.is_open())
-            && cuda.context_device() == Ok(device as i32)
+            && (self.has_one_device || cuda.context_device() == Ok(device as i32))
             && not_capturing(cuda, stream).is_ok();
         let _relaxed = is_usual.then(|| RelaxedCapture::new(cuda))?.ok()?;
         // SAFETY: the stream is borrowed, and the copy ends before the borrows of its ends do.
-        Some(unsafe { cuda.copy_async(to.address, from.address, bytes, stream.raw()) }.and_then(|()| {
-            if wants_gdrcopy {
-                self.fell_back();
+        match unsafe { cuda.copy_async(to.address, from.address, bytes, stream.raw()) } {
+            Err(CudaError { code: CudaError::INVALID_CONTEXT | CudaError::CONTEXT_IS_DESTROYED, .. }) => {
+                return None;
             }
-            self.counters.count(Route::CopyEngine, bytes);
-            // SAFETY: the stream is borrowed.
-            unsafe { drain(cuda, stream.raw()) }
-                .inspect_err(|_| self.counters.uncount(Route::CopyEngine, bytes))
-        }))
+            Err(error) => return Some(Err(error)),
+            Ok(()) => self.counters.count(Route::CopyEngine, bytes),
+        };
+        if wants_gdrcopy {
+            self.fell_back();
+        }
+        // SAFETY: the stream is borrowed.
+        let finished = unsafe {
+            let is_done = bytes <= SMALL && (0..POLLS).any(|_| cuda.stream_query(stream.raw()) == Ok(true));
+            if is_done { Ok(()) } else { drain(cuda, stream.raw()) }
+        };
+        Some(finished.inspect_err(|_| self.counters.uncount(Route::CopyEngine, bytes)))
     }
 
     /// Queues a checked copy, and then runs `then` in the same context. If anything fails, what was queued is

@@ -215,11 +215,18 @@ fn a_capture_survives(rig: &Rig) {
     site.copier.open_second_context(&site.device).unwrap();
     let (captured, other) = (site.stream(), site.stream());
     let (buffer, data) = (site.pool.alloc::<u8>(MIB).unwrap(), pattern(4, MIB));
+    let pinned = site.alloc(Kind::Pinned, 8);
     rig.capture(&captured, || {
         let write = |options| site.write(buffer.address(), &data, options);
         assert_fails(write(CopyOptions::after(&captured)), ErrorKind::InvalidArgument, "being captured");
         assert_fails(site.device.fence_release(&captured), ErrorKind::InvalidArgument, "being captured");
         write(CopyOptions::after(&other)).unwrap();
+        let _current = site.device.context().enter().unwrap();
+        for _ in 0..2 {
+            let copy = |stream| site.copy(buffer.address(), pinned.address, 8, CopyOptions::after(stream));
+            assert_fails(copy(&captured), ErrorKind::InvalidArgument, "being captured");
+            copy(&other).unwrap();
+        }
         write(CopyOptions::progress_safe()).unwrap();
         site.device.fence_release(&other).unwrap();
         site.device.fence_acquire().unwrap();
@@ -261,6 +268,12 @@ fn scatter_and_gather_enter_at_any_offset(rig: &Rig) {
         "129",
     );
     assert_eq!(rig.read(memory[0].0.address, 100), model[..100]);
+}
+
+#[test]
+fn with_one_device_the_context_is_not_asked_for_and_may_be_missing() {
+    the_context_is_left_as_found(&sim("devices=1"));
+    a_capture_survives(&sim("devices=1"));
 }
 
 #[test]
