@@ -42,6 +42,11 @@ if [[ -n $build ]]; then
         "${packages[@]/#/--package=}"
 fi
 built+=/${target:+$target/}$profile
+for file in dunnage libdunnage_c.a libdunnage_{c,hooks,sim_{cuda,nccl,gdrcopy}}.so; do
+    [[ -f $built/$file ]] && continue
+    echo "install.sh: $built/$file has not been built. Run with the same options but without --no-build first." >&2
+    exit 1
+done
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
