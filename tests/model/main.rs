@@ -47,3 +47,9 @@ fn the_pool_keeps_its_promises() {
 fn a_failed_search_does_not_lose_another_devices_use() {
     world::run(Focus::Pool, include_bytes!("other-device.bin"), false);
 }
+
+/// The last lease on memory that was freed in stream order ends while the driver cannot be asked about that free.
+#[test]
+fn a_release_that_cannot_query_its_event_leaves_the_rest_to_a_sweep() {
+    world::run(Focus::Cache, include_bytes!("failed-query.bin"), false);
+}

@@ -213,7 +213,12 @@ impl World {
         let lease = self.leases.remove(input.index(&self.leases)?);
         note!(self, "{:?}", lease.lease);
         let (registrar, handle, was_evicted) = (lease.registrar, lease.handle, lease.is_evicted());
-        if self.call(|_| drop(lease)).is_calm && was_evicted && !self.is_leased(registrar, handle) {
+        let is_calm = self.call(|_| drop(lease)).is_calm;
+        if was_evicted && !self.is_leased(registrar, handle) {
+            if !is_calm {
+                // If it could not ask whether a free in stream order has finished, the next sweep does.
+                self.runtime.sweep().unwrap();
+            }
             let is_left = self.ledger.lock().handles.get(&handle).is_some_and(|it| it.registrar == registrar);
             assert!(!is_left, "an evicted registration outlived its last lease");
         }
