@@ -10,7 +10,8 @@ use crate::sys::Platform;
 use crate::sys::nccl::version_text;
 use crate::sys::vmm::Physical;
 use crate::{
-    Backing, Buffer, Device, Error, Gdrcopy, GdrcopyOptions, HandlePolicy, Pool, PoolOptions, Result, Runtime,
+    Backing, Buffer, Device, Error, Gdrcopy, GdrcopyOptions, HandlePolicy, Pool, PoolOptions, Result,
+    Runtime, Settings,
 };
 
 /// NCCL maps registered buffers into the other ranks of a node since 2.23.
@@ -22,7 +23,8 @@ type Trial = fn(&Device) -> Result<String>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `driver`, `nccl`, `device`, `vmm`, `fd`, `fabric`, `rdma`, `dma_buf`, `host_numa`, `gdrcopy` or `hooks`.
+    /// `driver`, `nccl`, `settings`, `device`, `vmm`, `fd`, `fabric`, `rdma`, `dma_buf`, `host_numa`, `gdrcopy` or
+    /// `hooks`.
     pub name: &'static str,
     /// The device that it was tried on, if it is about one.
     pub device: Option<usize>,
@@ -72,6 +74,8 @@ impl Diagnosis {
             format!("{} from {}{limit}", version_text(version), path.as_deref().unwrap_or("this process"))
         });
         diagnosis.note("nccl", None, nccl);
+        let settings = Settings::from_env().map(|_| "every DUNNAGE_* variable is valid or unset".into());
+        diagnosis.note("settings", None, settings);
         if let Ok(runtime) = runtime {
             (0..diagnosis.devices).for_each(|ordinal| diagnosis.examine(&runtime, ordinal));
         }

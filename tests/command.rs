@@ -43,7 +43,25 @@ fn a_requirement_decides_the_exit_code() {
     let run = |names| dunnage().args(["doctor", "--require", names, "--sim"]).output().unwrap();
     let met = run("vmm,nccl");
     assert!(met.status.success() && met.stdout.starts_with(b"This is the simulator"));
-    assert!(!run("vmm,fabric").status.success() && !run("typo").status.success());
+    for (names, words) in
+        [("vmm,fabric", "`fabric` was required, and its finding says no"), ("vmmm", "settings, vmm")]
+    {
+        let unmet = run(names);
+        assert!(
+            !unmet.status.success() && String::from_utf8_lossy(&unmet.stderr).contains(words),
+            "{unmet:?}"
+        );
+    }
+}
+
+#[test]
+fn a_bad_setting_is_a_finding() {
+    let with = |limit| {
+        let output = dunnage().args(["doctor", "--json", "--sim"]).env("DUNNAGE_POOL_LIMIT", limit).output();
+        finding(&output.unwrap(), "settings")
+    };
+    let (good, bad) = (with("2GiB"), with("lots"));
+    assert!(good.0 && !bad.0 && bad.1.contains("DUNNAGE_POOL_LIMIT"), "{good:?} {bad:?}");
 }
 
 #[test]

@@ -756,7 +756,7 @@ dunnage_status dunnage_pool_reserve(struct dunnage_pool *pool, size_t bytes);
 dunnage_status dunnage_pool_trim(struct dunnage_pool *pool, size_t keep_bytes);
 
 // A buffer with unspecified contents, ready for any stream. Zero bytes give NULL. It is blocking only at the pool's
-// limit or when the device is out of memory.
+// limit, when the device is out of memory, or when a pool of cuMemAlloc memory grows.
 dunnage_status dunnage_alloc(struct dunnage_pool *pool, size_t bytes, void **out);
 
 // As dunnage_alloc, with options.

@@ -135,7 +135,8 @@ impl Pool {
 
     /// A buffer of `len` elements with unspecified contents, ready for any stream.
     ///
-    /// It is **blocking** only at the pool's limit or when the device is out of memory.
+    /// It is **blocking** only at the pool's limit, when the device is out of memory, or when a pool with the
+    /// `MemAlloc` backing grows.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.alloc_with(len, AllocOptions::DEFAULT)
     }

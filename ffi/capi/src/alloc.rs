@@ -32,7 +32,7 @@ pub(crate) unsafe fn alloc_options(options: *const dunnage_alloc_options) -> Res
 }
 
 /// A buffer with unspecified contents, ready for any stream. Zero bytes give NULL. It is blocking only at the pool's
-/// limit or when the device is out of memory.
+/// limit, when the device is out of memory, or when a pool of cuMemAlloc memory grows.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dunnage_alloc(
     pool: *mut dunnage_pool,

@@ -1,5 +1,6 @@
 //! `dunnage doctor`.
 
+use std::collections::BTreeSet;
 use std::io::{ErrorKind, Write};
 
 use dunnage::Diagnosis;
@@ -30,8 +31,15 @@ pub fn run(arguments: Arguments) -> Result<(), String> {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.to_string()),
         _ => {}
     }
+    let tried: BTreeSet<_> = diagnosis.findings.iter().map(|finding| finding.name).collect();
     match arguments.require.iter().find(|name| !diagnosis.works(name)) {
-        Some(name) => Err(format!("`{name}` was required, and is not among the findings that say yes")),
+        Some(name) if tried.contains(name.as_str()) => {
+            Err(format!("`{name}` was required, and its finding says no"))
+        }
+        Some(name) => Err(format!(
+            "`{name}` was required, and was not tried. Check its spelling, and the driver. These were: {}",
+            Vec::from_iter(tried).join(", ")
+        )),
         None => Ok(()),
     }
 }

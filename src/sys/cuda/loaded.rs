@@ -32,7 +32,8 @@ impl Loaded {
         let library = Shared::open("libcuda.so.1").map_err(|cause| Error::LibraryMissing {
             library: "the CUDA driver",
             cause,
-            remedy: "Install the NVIDIA driver, or give the container access to the GPU. Without a GPU, use the simulator.",
+            remedy: "Install the NVIDIA driver, or give the container access to the GPU. Without a GPU, use the simulator: \
+                     `dunnage::sim` in Rust, or PREFIX/lib/dunnage/sim on LD_LIBRARY_PATH.",
         })?;
         let driver = Self {
             // SAFETY: the symbols come from the driver, which is never unloaded.
