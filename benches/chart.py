@@ -62,7 +62,7 @@ BARS = [
         "lookup", "acquire-2-threads-1k", "UCX", "The same on 2 threads", "UCX's cache"
     ),
 ]
-WIDTH, LEFT, RIGHT, TOP, ROW = 760, 320, 700, 62, 42
+WIDTH, LEFT, RIGHT, TOP, ROW = 760, 385, 700, 62, 42
 
 
 def measured(reports: list[dict[str, Any]], bar: Bar) -> tuple[float, str | None]:
@@ -83,7 +83,7 @@ def measured(reports: list[dict[str, Any]], bar: Bar) -> tuple[float, str | None
 
 
 def draw(ratios: list[float], gpu: str) -> str:
-    decades = math.log10(max(10.0, *ratios))
+    decades = math.ceil(math.log10(max(10.0, *ratios)))
     bottom = TOP + ROW * len(BARS)
 
     def x(ratio: float) -> float:
