@@ -144,21 +144,22 @@ impl Table {
         self.notes.push(note.into());
     }
 
-    fn samples(&self, name: &str) -> Option<&[f64]> {
+    /// A row's median and its samples.
+    fn measured(&self, name: &str) -> Option<(f64, &[f64])> {
         match &self.rows.iter().find(|row| row.name == name)?.outcome {
-            Outcome::Measured { samples, .. } => Some(samples),
+            Outcome::Measured { median, samples, .. } => Some((*median, samples)),
             _ => None,
         }
     }
 
     /// The median of a row, if it was measured.
     pub fn median(&self, name: &str) -> Option<f64> {
-        Some(spread(self.samples(name)?.to_vec())[1])
+        self.measured(name).map(|(median, _)| median)
     }
 
     /// The median of what two rows give round by round, which a host that changes its pace disturbs least.
     fn paired(&self, a: &str, b: &str, combine: fn(f64, f64) -> f64) -> Option<f64> {
-        let pairs = self.samples(a)?.iter().zip(self.samples(b)?);
+        let pairs = self.measured(a)?.1.iter().zip(self.measured(b)?.1);
         Some(spread(pairs.map(|(&a, &b)| combine(a, b)).collect())[1])
     }
 
