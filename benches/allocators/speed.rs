@@ -132,7 +132,7 @@ impl Speed<'_> {
     }
 
     pub fn threaded_churn(&self) -> Result<Table> {
-        let (work, live) = (self.work(7, 4_000), self.options.scaled(1000));
+        let (work, live) = (self.work(15, 4_000), self.options.scaled(1000));
         let scripts: Vec<_> = (0..THREADS).map(|stream| Script::churn(stream, live, 14, work)).collect();
         self.race(
             "on each of 8 threads with its own stream and buffers",

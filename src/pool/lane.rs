@@ -204,10 +204,11 @@ fn join_in(heap: &mut Heap, live: &mut LiveBuffers) -> impl FnMut(Unjoined) {
 }
 
 impl Lane {
-    /// Gives an empty lane to another stream, or to none.
-    pub(super) fn assign(&mut self, stream: Option<u64>, counters: &Counters) {
+    /// Gives an empty lane to a stream that has made so many frees, or to none. Returns the last stream's frees.
+    pub(super) fn assign(&mut self, stream: Option<u64>, frees: u64, counters: &Counters) -> u64 {
         counters.live_bytes.0.fetch_add(std::mem::take(&mut self.drift), Relaxed);
-        (self.stream, self.is_lazy, self.frees) = (stream, false, 0);
+        (self.stream, self.is_lazy) = (stream, false);
+        std::mem::replace(&mut self.frees, frees)
     }
 
     pub(super) fn heap(&self) -> &Heap {
@@ -236,13 +237,8 @@ impl Lane {
             return Some(freed.address);
         }
         let tier = if need.units < self.small_below { Tier::Small } else { Tier::Shared };
-        let block = self.heap.find(tier, need).or_else(|| self.find_reserved(request))?;
+        let block = self.heap.find(tier, need).or_else(|| self.heap.find(Tier::Reserved, need))?;
         Some(self.place(block, request, counters))
-    }
-
-    #[inline(never)]
-    fn find_reserved(&self, request: Request) -> Option<BlockId> {
-        self.heap.find(Tier::Reserved, request.need)
     }
 
     /// Makes a buffer of a free block that fits, and returns its address.

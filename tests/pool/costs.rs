@@ -143,3 +143,19 @@ fn idle_chunks_do_not_slow_a_free_at_the_idle_bound() {
         cost(rig, || drop(buffers.pop()))
     });
 }
+
+#[test]
+fn bare_streams_that_pass_a_buffer_round_stop_recording_events() {
+    let rig = Rig::sim(Default::default());
+    let pool = rig.new_pool(PoolOptions::new());
+    let streams = [(); 16].map(|()| new_stream(&rig));
+    let pass_round = |laps: usize| {
+        for step in (0..laps * 16).rev() {
+            let buffer = pool.alloc_on::<u8>(MIB, &streams[step % 16]).unwrap();
+            buffer.free_on(&streams[(step + 1) % 16]).unwrap();
+            rig.sim.as_ref().unwrap().run_all();
+        }
+        rig.sim.as_ref().unwrap().calls("cuEventRecord")
+    };
+    assert_eq!(pass_round(200), pass_round(10));
+}

@@ -34,31 +34,36 @@ impl Holdings {
     pub(in crate::pool) fn add(&mut self, id: LaneId, lane: &mut Lane, span: Span) -> BlockId {
         // The chunk next door may lie right beside this one, and must not be joined with it.
         let has_right = span.offset + span.units < span.chunk.units;
-        let mut below = self.0.range(span.chunk.base..span.end() + usize::from(has_right)).rev().peekable();
-        let right = below.next_if(|(start, _)| **start == span.end()).filter(|(_, right)| right.lane == id);
-        let left = below.next().filter(|(_, left)| left.end == span.address() && left.lane == id);
-        let (start, end) =
-            (left.map_or(span.address(), |left| *left.0), right.map_or(span.end(), |right| right.1.end));
-        let (run, block) =
-            lane.heap_mut().add(span, left.map(|left| left.1.run), right.map(|right| right.1.run));
-        if end != span.end() {
+        let mut below = self.0.range_mut(..span.end() + usize::from(has_right)).rev().peekable();
+        let right = below.next_if(|(start, _)| **start == span.end()).map(|(_, right)| *right);
+        let right = right.filter(|right| right.lane == id);
+        let left = below.next().map(|(_, left)| left);
+        let left = left.filter(|left| left.end == span.address() && left.lane == id && span.offset > 0);
+        let (run, block) = lane.heap_mut().add(span, left.as_ref().map(|it| it.run), right.map(|it| it.run));
+        let joined = Holding { end: right.map_or(span.end(), |right| right.end), lane: id, run };
+        match left {
+            Some(left) => *left = joined,
+            None => _ = self.0.insert(span.address(), joined),
+        }
+        if right.is_some() {
             self.0.remove(&span.end());
         }
-        self.0.insert(start, Holding { end, lane: id, run });
         block
     }
 
     /// Takes a free block, or the block of an ended buffer, out of the locked lane.
     pub(in crate::pool) fn remove(&mut self, lane: &mut Lane, block: BlockId) -> Span {
-        let span = lane.heap().span(block);
-        let (&start, holding) =
-            self.0.range_mut(..=span.address()).next_back().expect("a lane's block is held");
-        let whole = *holding;
-        let [left, right] = lane.heap_mut().remove(block, whole.run);
-        match left {
-            Some(run) => *holding = Holding { end: span.address(), run, ..whole },
-            None => _ = self.0.remove(&start),
-        }
+        const HELD: &str = "a lane's block is held";
+        let (span, starts_run) = (lane.heap().span(block), lane.heap().starts_run(block));
+        let mut take_out = |whole: Holding| (whole, lane.heap_mut().remove(block, whole.run));
+        let (whole, [_, right]) = if starts_run {
+            take_out(self.0.remove(&span.address()).expect(HELD))
+        } else {
+            let (_, holding) = self.0.range_mut(..span.address()).next_back().expect(HELD);
+            let (whole, rests) = take_out(*holding);
+            *holding = Holding { end: span.address(), run: rests[0].expect(HELD), ..whole };
+            (whole, rests)
+        };
         self.0.extend(right.map(|run| (span.end(), Holding { run, ..whole })));
         span
     }

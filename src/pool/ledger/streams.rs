@@ -11,6 +11,9 @@ use crate::pool::lane::{CENTRAL, LaneId, Lanes};
 use crate::pool::streams::{Handle, StreamKey, Tether};
 use crate::sys::Event;
 
+/// Of how many streams without a lane the frees are remembered.
+const MOST_REMEMBERED: usize = 1024;
+
 /// Whose a lane is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum User {
@@ -46,6 +49,8 @@ pub(in crate::pool) struct Streams {
     /// For each capture whose graph lives, its lanes and the token that its end is announced with.
     graphs: FxHashMap<u64, (u64, Vec<LaneId>)>,
     unused_lanes: Vec<LaneId>,
+    /// The frees of streams whose lanes were retired. One that often has no memory could never earn lazy frees otherwise.
+    past_frees: FxHashMap<u64, u64>,
     unused_events: Vec<Arc<Event>>,
     /// The lanes that may have memory for others, and the last of them that was visited.
     offers: BTreeSet<LaneId>,
@@ -64,6 +69,7 @@ impl Default for Streams {
             by_handle: FxHashMap::default(),
             graphs: FxHashMap::default(),
             unused_lanes: Vec::new(),
+            past_frees: FxHashMap::default(),
             unused_events: Vec::new(),
             offers: BTreeSet::new(),
             cursor: CENTRAL,
@@ -97,7 +103,8 @@ impl Streams {
     pub(super) fn lane_of_stream(&mut self, lanes: &Lanes, key: StreamKey) -> LaneId {
         let lane = self.find(key).unwrap_or_else(|| {
             let lane = self.open(lanes, User::Stream(key.id), key.handle, key.is_foreign);
-            lanes.lock(lane).assign((!key.is_foreign).then_some(key.id), &lanes.counters);
+            let frees = self.past_frees.remove(&key.id).unwrap_or(0);
+            lanes.lock(lane).assign((!key.is_foreign).then_some(key.id), frees, &lanes.counters);
             self.by_handle.insert(key.handle, lane);
             lane
         });
@@ -182,7 +189,13 @@ impl Streams {
         if self.by_handle.get(&handle) == Some(&lane) {
             self.by_handle.remove(&handle);
         }
-        lanes.lock(lane).assign(None, &lanes.counters);
+        let frees = lanes.lock(lane).assign(None, 0, &lanes.counters);
+        if self.past_frees.len() == MOST_REMEMBERED {
+            self.past_frees.clear();
+        }
+        if let User::Stream(id) = user {
+            self.past_frees.insert(id, frees);
+        }
         self.withdraw(lane, false);
         self.dormant.remove(&lane);
         self.unused_lanes.push(lane);

@@ -2,13 +2,11 @@
 //!
 //! Several heaps may share a chunk. Each has *runs* of it: lists of blocks that lie side by side, ended by an edge.
 
-use rustc_hash::FxHashSet;
+use std::hint::select_unpredictable;
 
-use super::classes::{Classes, class_of};
-use super::{Chunk, Need, Span, TIERS, Tier, bytes_of};
-
-pub(in crate::pool) type BlockId = u32;
-pub(super) const NONE: BlockId = BlockId::MAX;
+use super::blocks::{Block, BlockId, FreeLists, NONE, State};
+use super::classes::class_of;
+use super::{Chunk, Need, Span, Tier, bytes_of};
 
 /// The two ends of a run. Cutting and joining blocks never changes them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,104 +15,50 @@ pub(in crate::pool) struct Run {
     edge: BlockId,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum State {
-    Free,
-    Taken,
-    /// The end of a run, or an id that is not in use.
-    Edge,
-}
-
-/// A [`Span`] spelt out, so that the links fill its padding.
-#[derive(Debug, Clone, Copy)]
-struct Block {
-    stamp: u64,
-    base: usize,
-    chunk_units: u32,
-    offset: u32,
-    units: u32,
-    /// Neighbours in the run.
-    before: BlockId,
-    after: BlockId,
-    /// Neighbours in the size class while free. An unused block is chained through `next`.
-    previous: BlockId,
-    next: BlockId,
-    tier: Tier,
-    state: State,
-}
-
-impl Block {
-    fn new(Span { chunk, offset, units, stamp }: Span, before: BlockId, state: State) -> Self {
-        let Chunk { base, units: chunk_units, tier } = chunk;
-        Self {
-            stamp,
-            base,
-            chunk_units,
-            offset,
-            units,
-            before,
-            after: NONE,
-            previous: NONE,
-            next: NONE,
-            tier,
-            state,
-        }
-    }
-
-    #[inline(always)]
-    fn span(&self) -> Span {
-        let chunk = Chunk { base: self.base, units: self.chunk_units, tier: self.tier };
-        Span { chunk, offset: self.offset, units: self.units, stamp: self.stamp }
-    }
-}
-
 pub(in crate::pool) struct Heap {
     blocks: Vec<Block>,
     unused: BlockId,
-    /// The free blocks that are whole chunks.
-    whole: FxHashSet<BlockId>,
     /// Of all its blocks, free or taken.
     units: u64,
-    /// Free blocks with a later stamp than this are young, and `young_units` is their size.
-    old_until: u64,
-    young_units: u64,
-    classes: [Classes; TIERS],
+    lists: FreeLists,
 }
 
 impl Default for Heap {
     fn default() -> Self {
-        Self {
-            blocks: Vec::new(),
-            unused: NONE,
-            whole: FxHashSet::default(),
-            units: 0,
-            old_until: 0,
-            young_units: 0,
-            classes: Default::default(),
-        }
+        let nothing = Span::whole(Chunk { base: 0, units: 0, tier: Tier::Small });
+        let blocks = vec![Block::new(nothing, NONE, State::Edge)];
+        Self { blocks, unused: NONE, units: 0, lists: FreeLists::default() }
     }
 }
 
 impl Heap {
-    /// A block of `tier` that fits, in constant time. It may overlook one that fits only just.
+    /// A block of `tier` for a buffer that is not dedicated, in constant time. It may overlook one that fits only just.
     #[inline(always)]
     pub(in crate::pool) fn find(&self, tier: Tier, need: Need) -> Option<BlockId> {
         /// How many blocks of the request's own size class are tried before a larger class is.
         const TRIES: usize = 4;
-        let fits = |&id: &BlockId| need.fits(&self.span(id));
-        if let Some(id) = self.members(tier, class_of(need.units)).take(TRIES).find(fits) {
-            return Some(id);
+        let fits = |block: &Block| block.units >= need.units_from(block.offset);
+        let classes = &self.lists.classes;
+        let mut own = classes.head(class_of(tier, need.units));
+        for _ in 1..TRIES {
+            let block = self.block(own);
+            if fits(block) | (own == NONE) | (block.next == NONE) {
+                break;
+            }
+            own = block.next;
         }
-        let classes = &self.classes[tier as usize];
-        let roomy = class_of(need.units.saturating_add(need.alignment - 1)) + 1;
-        Some(classes.head(classes.first_from(roomy)?)).filter(fits)
+        let roomy = classes.first_from(class_of(tier, need.units.saturating_add(need.alignment - 1)) + 1);
+        let roomy = roomy.map_or(NONE, |class| classes.head(class));
+        Some(select_unpredictable(fits(self.block(own)), own, roomy)).filter(|&id| id != NONE)
     }
 
     /// The free blocks of `tier` that may have `units`, roughly from the smallest up.
     pub(in crate::pool) fn free_from(&self, tier: Tier, units: u32) -> impl Iterator<Item = BlockId> {
-        let classes = &self.classes[tier as usize];
-        std::iter::successors(classes.first_from(class_of(units)), |class| classes.first_from(class + 1))
-            .flat_map(move |class| self.members(tier, class))
+        let classes = &self.lists.classes;
+        std::iter::successors(classes.first_from(class_of(tier, units)), |class| {
+            classes.first_from(class + 1)
+        })
+        .flat_map(|class| self.follow(classes.head(class), |block| block.next))
     }
 
     pub(in crate::pool) fn free_blocks(&self) -> impl Iterator<Item = BlockId> {
@@ -124,44 +68,63 @@ impl Heap {
 
     /// The free blocks that are whole chunks.
     pub(in crate::pool) fn whole_blocks(&self) -> impl Iterator<Item = BlockId> {
-        self.whole.iter().copied()
+        self.lists.whole.iter().copied()
     }
 
     /// Takes a buffer out of a free block that fits, and returns the buffer's block.
     #[inline(always)]
     pub(in crate::pool) fn cut(&mut self, mut id: BlockId, need: Need) -> BlockId {
-        self.unlist(id);
-        if !need.dedicated {
-            let padding = need.units_from(self.block(id).offset) - need.units;
-            if padding > 0 {
-                let rest = self.split(id, padding);
-                self.list(id);
-                id = rest;
-            }
-            if self.block(id).units > need.units {
-                let rest = self.split(id, need.units);
-                self.list(rest);
-            }
+        let padding = need.units_from(self.block(id).offset) - need.units;
+        if padding > 0 {
+            let rest = self.take_front(id, padding);
+            self.lists.insert(&mut self.blocks, id);
+            id = rest;
         }
-        self.block_mut(id).state = State::Taken;
+        self.take_front(id, if need.dedicated { u32::MAX } else { need.units });
         id
     }
 
+    /// Makes a free block taken, and shortens it to `units`. Returns the rest, which is free, if there is any.
+    #[inline(always)]
+    fn take_front(&mut self, id: BlockId, units: u32) -> BlockId {
+        let rest = if self.block(id).units > units { self.new_id() } else { NONE };
+        let blocks = &mut self.blocks[..];
+        self.lists.remove(blocks, id);
+        let block = &mut blocks[id as usize];
+        block.state = State::Taken;
+        if rest != NONE {
+            let (span, after) = (block.span(), block.after);
+            (block.units, block.after) = (units, rest);
+            let span = Span { offset: span.offset + units, units: span.units - units, ..span };
+            blocks[rest as usize] = Block { after, ..Block::new(span, id, State::Free) };
+            blocks[after as usize].before = rest;
+            self.lists.insert(blocks, rest);
+        }
+        rest
+    }
+
     /// Frees a taken block, joins it with its free neighbours, and returns the result.
-    pub(in crate::pool) fn free(&mut self, mut id: BlockId, stamp: u64) -> BlockId {
-        let block = self.block_mut(id);
-        block.stamp = stamp;
-        let Block { before, after, .. } = *block;
-        if self.is_free(after) {
-            self.unlist(after);
-            self.join(id, after);
+    pub(in crate::pool) fn free(&mut self, mut id: BlockId, mut stamp: u64) -> BlockId {
+        let blocks = &mut self.blocks[..];
+        let Block { before, mut after, mut units, .. } = blocks[id as usize];
+        let joins = [after, before].map(|neighbour| blocks[neighbour as usize].state == State::Free);
+        if joins[0] {
+            self.lists.remove(blocks, after);
+            let gone = &mut blocks[after as usize];
+            (gone.state, gone.next) = (State::Edge, std::mem::replace(&mut self.unused, after));
+            (units, stamp, after) = (units + gone.units, stamp.max(gone.stamp), gone.after);
         }
-        if self.is_free(before) {
-            self.unlist(before);
-            self.join(before, id);
-            id = before;
+        if joins[1] {
+            self.lists.remove(blocks, before);
+            let gone = &mut blocks[id as usize];
+            (gone.state, gone.next) = (State::Edge, std::mem::replace(&mut self.unused, id));
+            let kept = &blocks[before as usize];
+            (units, stamp, id) = (units + kept.units, stamp.max(kept.stamp), before);
         }
-        self.list(id);
+        let block = &mut blocks[id as usize];
+        (block.units, block.stamp, block.after) = (units, stamp, after);
+        blocks[after as usize].before = id;
+        self.lists.insert(blocks, id);
         id
     }
 
@@ -192,7 +155,7 @@ impl Heap {
     /// Takes a free or taken block out of its run. Returns the runs that are left before and after it.
     pub(in crate::pool) fn remove(&mut self, id: BlockId, run: Run) -> [Option<Run>; 2] {
         if self.is_free(id) {
-            self.unlist(id);
+            self.lists.remove(&mut self.blocks, id);
         }
         let Block { before, after, units, .. } = *self.block(id);
         self.units -= u64::from(units);
@@ -214,25 +177,25 @@ impl Heap {
         for id in self.blocks_from(run.first).collect::<Vec<_>>() {
             let is_free = self.is_free(id);
             if is_free {
-                self.unlist(id);
+                self.lists.remove(&mut self.blocks, id);
             }
             let block = self.block_mut(id);
             (block.tier, block.chunk_units) = (chunk.tier, chunk.units);
             if is_free {
-                self.list(id);
+                self.lists.insert(&mut self.blocks, id);
             }
         }
     }
 
     /// Counts none of the present free blocks as young any more. `stamp` is at least the latest of theirs.
     pub(in crate::pool) fn age(&mut self, stamp: u64) {
-        (self.old_until, self.young_units) = (stamp, 0);
+        (self.lists.old_until, self.lists.young_units) = (stamp, 0);
     }
 
     /// The size of the free blocks that have a part which was freed since the last `age`.
     #[inline(always)]
     pub(in crate::pool) fn young_units(&self) -> u64 {
-        self.young_units
+        self.lists.young_units
     }
 
     /// All that it has, free or taken.
@@ -249,6 +212,10 @@ impl Heap {
     #[inline]
     pub(in crate::pool) fn is_free(&self, id: BlockId) -> bool {
         self.blocks.get(id as usize).is_some_and(|block| block.state == State::Free)
+    }
+
+    pub(in crate::pool) fn starts_run(&self, id: BlockId) -> bool {
+        self.block(id).before == NONE
     }
 
     /// The free blocks on either side of a block.
@@ -277,33 +244,30 @@ impl Heap {
 
     #[inline]
     fn follow(&self, first: BlockId, step: fn(&Block) -> BlockId) -> impl Iterator<Item = BlockId> {
-        let mut next = first;
-        std::iter::from_fn(move || {
-            let id = next;
-            next = step(self.blocks.get(id as usize)?);
-            Some(id)
-        })
+        let known = |id: BlockId| Some(id).filter(|&id| id != NONE);
+        std::iter::successors(known(first), move |&id| known(step(self.block(id))))
     }
 
-    #[inline]
-    fn members(&self, tier: Tier, class: usize) -> impl Iterator<Item = BlockId> {
-        self.follow(self.classes[tier as usize].head(class), |block| block.next)
-    }
-
+    /// An id whose block the caller fills in.
     #[inline(always)]
-    fn store(&mut self, block: Block) -> BlockId {
-        let id = self.unused;
-        match self.blocks.get_mut(id as usize) {
-            Some(unused) => {
-                self.unused = unused.next;
-                *unused = block;
-                id
-            }
-            None => {
-                self.blocks.push(block);
-                (self.blocks.len() - 1) as BlockId
-            }
+    fn new_id(&mut self) -> BlockId {
+        if self.unused == NONE {
+            self.add_unused();
         }
+        let next = self.block(self.unused).next;
+        std::mem::replace(&mut self.unused, next)
+    }
+
+    #[cold]
+    fn add_unused(&mut self) {
+        self.blocks.push(*self.block(NONE));
+        self.discard((self.blocks.len() - 1) as BlockId);
+    }
+
+    fn store(&mut self, block: Block) -> BlockId {
+        let id = self.new_id();
+        *self.block_mut(id) = block;
+        id
     }
 
     #[inline]
@@ -311,74 +275,6 @@ impl Heap {
         let next = std::mem::replace(&mut self.unused, id);
         let block = self.block_mut(id);
         (block.state, block.next) = (State::Edge, next);
-    }
-
-    /// Shortens an unlisted block to `units`, and returns the rest, which is like it.
-    #[inline(always)]
-    fn split(&mut self, id: BlockId, units: u32) -> BlockId {
-        let block = *self.block(id);
-        let rest = self.store(Block {
-            offset: block.offset + units,
-            units: block.units - units,
-            before: id,
-            ..block
-        });
-        self.block_mut(block.after).before = rest;
-        let block = self.block_mut(id);
-        (block.units, block.after) = (units, rest);
-        rest
-    }
-
-    /// Lets an unlisted block swallow the unlisted one after it.
-    #[inline(always)]
-    fn join(&mut self, id: BlockId, next: BlockId) {
-        let Block { units, stamp, after, .. } = *self.block(next);
-        let block = self.block_mut(id);
-        (block.units, block.stamp, block.after) = (block.units + units, block.stamp.max(stamp), after);
-        self.block_mut(after).before = id;
-        self.discard(next);
-    }
-
-    #[inline(always)]
-    fn young_part(&self, block: &Block) -> u64 {
-        u64::from(block.units) * u64::from(block.stamp > self.old_until)
-    }
-
-    #[inline(always)]
-    fn list(&mut self, id: BlockId) {
-        let block = &mut self.blocks[id as usize];
-        let (classes, class) = (&mut self.classes[block.tier as usize], class_of(block.units));
-        let next = classes.head(class);
-        (block.state, block.previous, block.next) = (State::Free, NONE, next);
-        classes.set_head(class, id);
-        if block.units == block.chunk_units {
-            self.note_whole(id, true);
-        }
-        self.young_units += self.young_part(self.block(id));
-        if let Some(next) = self.blocks.get_mut(next as usize) {
-            next.previous = id;
-        }
-    }
-
-    #[inline(always)]
-    fn unlist(&mut self, id: BlockId) {
-        let block = *self.block(id);
-        if block.units == block.chunk_units {
-            self.note_whole(id, false);
-        }
-        self.young_units -= self.young_part(&block);
-        if let Some(next) = self.blocks.get_mut(block.next as usize) {
-            next.previous = block.previous;
-        }
-        match self.blocks.get_mut(block.previous as usize) {
-            Some(previous) => previous.next = block.next,
-            None => self.classes[block.tier as usize].set_head(class_of(block.units), block.next),
-        }
-    }
-
-    #[cold]
-    fn note_whole(&mut self, id: BlockId, is_free: bool) {
-        _ = if is_free { self.whole.insert(id) } else { self.whole.remove(&id) };
     }
 
     /// Panics unless the heap is sound and has exactly these runs.
@@ -399,7 +295,10 @@ impl Heap {
         let mut listed: Vec<_> = self.free_blocks().collect();
         [&mut listed, &mut free].into_iter().for_each(|ids| ids.sort_unstable());
         assert_eq!((&listed, units), (&free, self.units));
-        assert_eq!(free.iter().map(|&id| self.young_part(self.block(id))).sum::<u64>(), self.young_units);
-        assert_eq!(self.whole, free.into_iter().filter(|&id| self.span(id).is_whole()).collect());
+        assert_eq!(
+            free.iter().map(|&id| self.lists.young_part(self.block(id))).sum::<u64>(),
+            self.lists.young_units
+        );
+        assert_eq!(self.lists.whole, free.into_iter().filter(|&id| self.span(id).is_whole()).collect());
     }
 }

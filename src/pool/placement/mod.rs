@@ -4,13 +4,15 @@
 #![forbid(unsafe_code)]
 #![deny(clippy::unwrap_used)]
 
+mod blocks;
 mod classes;
 mod heap;
 mod recent;
 #[cfg(all(test, not(shuttle)))]
 mod tests;
 
-pub(super) use heap::{BlockId, Heap, Run};
+pub(super) use blocks::BlockId;
+pub(super) use heap::{Heap, Run};
 pub(super) use recent::{Recent, Unjoined};
 
 /// Offsets and lengths count units of this many bytes.

@@ -9,10 +9,11 @@ const CHUNK_UNITS: u32 = 300;
 #[test]
 fn a_larger_class_holds_only_larger_blocks() {
     let sizes = (1..5000).chain((12..32).flat_map(|bit| [(1 << bit) - 1, 1 << bit])).chain([u32::MAX - 1]);
+    let class_of = |units| classes::class_of(Tier::Small, units);
     for units in sizes {
-        assert!(classes::class_of(units + 1) - classes::class_of(units) <= 1);
+        assert!(class_of(units + 1) - class_of(units) <= 1);
     }
-    assert!(classes::class_of(u32::MAX) + 1 < 1024);
+    assert!(class_of(u32::MAX) + 1 < classes::class_of(Tier::Shared, 0));
 }
 
 proptest! {
