@@ -2,7 +2,7 @@
 
 use dunnage::sys::NcclError as E;
 use dunnage::sys::cuda::{AllocationProp, Location, RawContext};
-use dunnage::sys::nccl::{NcclResult, WINDOW_SYMMETRIC};
+use dunnage::sys::nccl::{NcclResult, Operation, Verb, WINDOW_SYMMETRIC};
 
 use crate::common::{KIB, MIB, Rig, Vmm};
 use crate::facts::Facts;
@@ -86,6 +86,42 @@ fn ranks_exchange_gather_and_split(rig: &Rig) {
             rank.barrier();
             nccl.destroy(alone).and(nccl.destroy(reversed)).and(nccl.mem_free(from)).unwrap();
         }
+    });
+}
+
+fn collectives_give_their_results(rig: &Rig) {
+    // Rank 0 sends [1, 2] and rank 1 sends [10, 20]. Rank 1 is the root, and 99 is what was there.
+    let results = [
+        (Verb::AllReduce, [[11, 99], [11, 99]]),
+        (Verb::Broadcast, [[10, 99], [10, 99]]),
+        (Verb::Reduce, [[99, 99], [11, 99]]),
+        (Verb::AllGather, [[1, 10], [1, 10]]),
+        (Verb::ReduceScatter, [[11, 99], [22, 99]]),
+        (Verb::AllToAll, [[1, 10], [2, 20]]),
+        (Verb::Gather, [[99, 99], [1, 10]]),
+        (Verb::Scatter, [[10, 99], [20, 99]]),
+    ];
+    rig.ranks(2, |rank| {
+        let (from, floats) =
+            (rank.nccl.mem_alloc(2 * MIB).unwrap(), |values: [i32; 2]| values.map(|it| it as f32));
+        rig.write(from, bytemuck::bytes_of(&floats([[1, 2], [10, 20]][rank.index])));
+        for (verb, expected) in results {
+            rig.write(from + MIB, bytemuck::bytes_of(&floats([99; 2])));
+            let bytes = Operation::new(verb, [from, from + MIB], 1, rank.comm, rank.stream.raw());
+            rank.barrier();
+            // SAFETY: the communicator is this thread's, and the memory outlives the work.
+            unsafe { rank.nccl.enqueue(&Operation { datatype: 7, peer: 1, ..bytes }) }.unwrap();
+            rank.stream.synchronize().unwrap();
+            rank.barrier();
+            assert_eq!(
+                rig.read(from + MIB, 8),
+                bytemuck::bytes_of(&floats(expected[rank.index])),
+                "{verb:?}"
+            );
+        }
+        rank.barrier();
+        // SAFETY: nothing uses it any more.
+        unsafe { rank.nccl.mem_free(from) }.unwrap();
     });
 }
 
@@ -214,6 +250,7 @@ fn a_window_carries_transfers(rig: &Rig) {
 crate::on_both_with_ranks!(
     records_are_counted_ranges,
     ranks_exchange_gather_and_split,
+    collectives_give_their_results,
     a_rank_that_does_not_wait_still_sends,
     a_stale_record_gives_wrong_data,
     an_exchange_is_captured,

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::process::Stdio;
 use std::thread;
 
-use dunnage::sys::nccl::{UniqueId, WINDOW_SYMMETRIC};
+use dunnage::sys::nccl::{Operation, UniqueId, Verb, WINDOW_SYMMETRIC};
 use dunnage::sys::{NcclError as E, Platform, Stream};
 
 use crate::common::{KIB, MIB, Rank, Rig, Vmm, child_role, this_test_as};
@@ -96,6 +96,31 @@ fn only_large_registered_vmm_is_zero_copy() {
         if profile == "nccl=2.22.3" {
             // Its threads write straight to each other's buffers, and these are open to their own device alone.
             expect_breach(&sim, "no access");
+        }
+    }
+}
+
+#[test]
+fn a_collective_that_uses_records_on_one_side_is_a_breach() {
+    for (verb, in_place, hangs) in [
+        (Verb::AllToAll, [false; 2], false),
+        (Verb::AllReduce, [true; 2], false),
+        (Verb::AllReduce, [true, false], true),
+    ] {
+        let (rig, sim) = rig("");
+        rig.ranks(2, |rank| {
+            let memory = Vmm::new(&rank.context, 2 * MIB);
+            let operands = [memory.address, memory.address + if in_place[rank.index] { 0 } else { MIB }];
+            registered(rank, memory.address, 2 * MIB, || {
+                let operation = Operation::new(verb, operands, 64 * KIB, rank.comm, rank.stream.raw());
+                // SAFETY: the communicator is this thread's, and the memory outlives the work.
+                unsafe { rank.nccl.enqueue(&operation) }.unwrap();
+                rank.stream.synchronize().unwrap();
+            });
+        });
+        assert_eq!(sim.zero_copy_transfers() > 0, verb == Verb::AllToAll);
+        if hangs {
+            expect_breach(&sim, "one side only");
         }
     }
 }

@@ -26,6 +26,8 @@ typedef enum {
     ncclDouble = ncclFloat64
 } ncclDataType_t;
 
+typedef enum { ncclSum, ncclProd, ncclMax, ncclMin } ncclRedOp_t;
+
 #define NCCL_SPLIT_NOCOLOR (-1)
 #define NCCL_WIN_COLL_SYMMETRIC 1
 
@@ -55,6 +57,17 @@ ncclResult_t ncclGroupEnd(void);
 ncclResult_t ncclSend(const void *, size_t count, ncclDataType_t, int peer, ncclComm_t, cudaStream_t);
 ncclResult_t ncclRecv(void *, size_t count, ncclDataType_t, int peer, ncclComm_t, cudaStream_t);
 ncclResult_t ncclAllGather(const void *from, void *to, size_t count, ncclDataType_t, ncclComm_t, cudaStream_t);
+ncclResult_t ncclAlltoAll(const void *from, void *to, size_t count, ncclDataType_t, ncclComm_t, cudaStream_t);
+ncclResult_t ncclBcast(void *, size_t count, ncclDataType_t, int root, ncclComm_t, cudaStream_t);
+ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t, int root, ncclComm_t, cudaStream_t);
+ncclResult_t ncclGather(const void *from, void *to, size_t count, ncclDataType_t, int root, ncclComm_t, cudaStream_t);
+ncclResult_t ncclScatter(const void *from, void *to, size_t count, ncclDataType_t, int root, ncclComm_t, cudaStream_t);
+ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t, ncclRedOp_t, ncclComm_t,
+                           cudaStream_t);
+ncclResult_t ncclReduce(const void *from, void *to, size_t count, ncclDataType_t, ncclRedOp_t, int root, ncclComm_t,
+                        cudaStream_t);
+ncclResult_t ncclReduceScatter(const void *from, void *to, size_t count, ncclDataType_t, ncclRedOp_t, ncclComm_t,
+                               cudaStream_t);
 
 #ifdef __cplusplus
 }

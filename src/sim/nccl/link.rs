@@ -47,14 +47,14 @@ pub(super) enum Lane {
     Meeting,
     Send,
     Receive,
-    Gather,
+    Collective,
     /// The sender has destroyed or aborted its communicator.
     Gone,
     /// From a rank to itself: work may be ready to run.
     Wake,
 }
 
-const LANES: [Lane; 6] = [Lane::Meeting, Lane::Send, Lane::Receive, Lane::Gather, Lane::Gone, Lane::Wake];
+const LANES: [Lane; 6] = [Lane::Meeting, Lane::Send, Lane::Receive, Lane::Collective, Lane::Gone, Lane::Wake];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key {

@@ -3,6 +3,7 @@
 mod comm;
 mod link;
 mod records;
+mod reduction;
 mod transfer;
 
 use std::sync::Arc;
@@ -17,9 +18,9 @@ use super::state::{Call, Handles, Outcome, Shared, State, require};
 use super::work::Ticket;
 use super::{Fabric, Usage};
 use crate::sys::NcclError as E;
-use crate::sys::cuda::{AllocationProp, Location, RawStream, abi};
+use crate::sys::cuda::{AllocationProp, Location, abi};
 use crate::sys::frees::Kind as Hook;
-use crate::sys::nccl::{NcclApi, NcclResult, RawComm, UniqueId};
+use crate::sys::nccl::{NcclApi, NcclResult, Operation, RawComm, UniqueId, Verb};
 use crate::sys::sealed::Sealed;
 use comm::Comm;
 use link::Token;
@@ -117,15 +118,6 @@ impl Nccl {
             call.leave(id);
             result
         })
-    }
-
-    fn transfer(
-        &self,
-        name: &'static str,
-        comm: RawComm,
-        legs: impl FnOnce(&mut Call<'_>, u64) -> Outcome,
-    ) -> NcclResult {
-        self.call(name, 0, |call| call.comm_id(comm).and_then(|id| call.grouped(|call| legs(call, id))))
     }
 }
 
@@ -257,43 +249,12 @@ impl NcclApi for Nccl {
         result
     }
 
-    unsafe fn send(
-        &self,
-        from: usize,
-        bytes: usize,
-        peer: i32,
-        comm: RawComm,
-        stream: RawStream,
-    ) -> NcclResult {
-        self.transfer("ncclSend", comm, |call, id| {
-            call.add_leg((id, stream), peer, [Some(from), None], bytes)
-        })
-    }
-
-    unsafe fn recv(
-        &self,
-        to: usize,
-        bytes: usize,
-        peer: i32,
-        comm: RawComm,
-        stream: RawStream,
-    ) -> NcclResult {
-        self.transfer("ncclRecv", comm, |call, id| call.add_leg((id, stream), peer, [None, Some(to)], bytes))
-    }
-
-    unsafe fn all_gather(
-        &self,
-        from: usize,
-        to: usize,
-        bytes: usize,
-        comm: RawComm,
-        stream: RawStream,
-    ) -> NcclResult {
-        self.transfer("ncclAllGather", comm, |call, id| {
-            (0..call.comm(id)?.size).try_for_each(|peer| {
-                let slot = to.saturating_add(bytes.saturating_mul(peer as usize));
-                call.add_leg((id, stream), peer, [Some(from), Some(slot)], bytes)
-            })
+    unsafe fn enqueue(&self, operation: &Operation) -> NcclResult {
+        let since =
+            if matches!(operation.verb, Verb::AllToAll | Verb::Gather | Verb::Scatter) { 22800 } else { 0 };
+        self.call(operation.verb.name(), since, |call| {
+            let id = call.comm_id(operation.comm)?;
+            call.grouped(|call| call.add_operation(id, operation))
         })
     }
 

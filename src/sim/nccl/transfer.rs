@@ -1,4 +1,4 @@
-//! Sends, receives and all-gathers. Each is made of legs, and a leg is one message to a peer and one back, so
+//! Sends, receives and collectives. Each is made of legs, and a leg is one message to a peer and one back, so
 //! no leg ends before the peer's has started.
 
 use std::ops::Range;
@@ -7,11 +7,13 @@ use std::sync::Arc;
 use super::comm::Meeting;
 use super::link::{Key, Lane, Message};
 use super::records::Bound;
+use super::reduction::Reduction;
 use crate::sim::memory::{View, overlap};
 use crate::sim::state::{Call, Outcome, State, require};
 use crate::sim::work::{Ticket, Work};
 use crate::sys::NcclError as E;
 use crate::sys::cuda::RawStream;
+use crate::sys::nccl::{Operation, Verb};
 
 /// Transfers up to this size never use a record.
 const ALWAYS_STAGED: usize = 16 << 10;
@@ -30,6 +32,47 @@ pub(in crate::sim) struct Leg {
     lane: Lane,
     send: Option<Buffer>,
     receive: Option<Buffer>,
+    /// How what arrives is combined with what the legs before it have brought.
+    reduction: Option<Reduction>,
+    records: Records,
+}
+
+/// When NCCL's algorithms within a node use an operation's records.
+#[derive(Clone, Copy, PartialEq)]
+enum Records {
+    Always,
+    InCaptures,
+    Never,
+}
+
+impl Records {
+    fn of(operation: &Operation) -> Self {
+        match operation.verb {
+            Verb::Reduce | Verb::ReduceScatter => Self::Never,
+            Verb::AllReduce if operation.from == operation.to => Self::Never,
+            Verb::Gather | Verb::Scatter => Self::InCaptures,
+            _ => Self::Always,
+        }
+    }
+}
+
+/// Where `rank` reads its block for `peer`, and writes that peer's block.
+fn blocks(operation: &Operation, bytes: usize, rank: i32, peer: i32) -> [Option<usize>; 2] {
+    let Operation { from, to, peer: root, .. } = *operation;
+    let slot = |start: usize| start.saturating_add(bytes.saturating_mul(peer as usize));
+    let (is_root, to_root) = (rank == root, peer == root);
+    match operation.verb {
+        Verb::Send => [Some(from), None],
+        Verb::Recv => [None, Some(to)],
+        Verb::AllReduce => [Some(from), Some(to)],
+        Verb::Broadcast => [is_root.then_some(from), to_root.then_some(to)],
+        Verb::Reduce => [to_root.then_some(from), is_root.then_some(to)],
+        Verb::AllGather => [Some(from), Some(slot(to))],
+        Verb::ReduceScatter => [Some(slot(from)), Some(to)],
+        Verb::AllToAll => [Some(slot(from)), Some(slot(to))],
+        Verb::Gather => [to_root.then_some(from), is_root.then(|| slot(to))],
+        Verb::Scatter => [is_root.then(|| slot(from)), to_root.then_some(to)],
+    }
 }
 
 impl Leg {
@@ -70,20 +113,29 @@ pub(in crate::sim) struct Group {
 }
 
 impl Call<'_> {
-    /// Adds a leg to this thread's group, from `send` to the peer and from the peer to `receive`.
-    pub(super) fn add_leg(
-        &mut self,
-        (comm, stream): (u64, RawStream),
-        peer: i32,
-        [send, receive]: [Option<usize>; 2],
-        bytes: usize,
-    ) -> Outcome {
-        require((0..self.comm(comm)?.size).contains(&peer), E::INVALID_ARGUMENT)?;
-        let lane = match (send, receive) {
-            (Some(_), Some(_)) => Lane::Gather,
-            (Some(_), None) => Lane::Send,
-            (None, _) => Lane::Receive,
+    /// Adds an operation's legs to this thread's group: one for a send or a receive, and otherwise one for each rank.
+    pub(super) fn add_operation(&mut self, comm: u64, operation: &Operation) -> Outcome {
+        let (size, Operation { verb, peer, .. }) = (self.comm(comm)?.size, *operation);
+        require(!verb.has_peer() || (0..size).contains(&peer), E::INVALID_ARGUMENT)?;
+        let reduction =
+            verb.reduces().then(|| Reduction::of(operation).ok_or(E::INVALID_ARGUMENT)).transpose()?;
+        let (lane, mut peers) = match verb {
+            Verb::Send => (Lane::Send, peer..peer + 1),
+            Verb::Recv => (Lane::Receive, peer..peer + 1),
+            _ => (Lane::Collective, 0..size),
         };
+        peers.try_for_each(|peer| self.add_leg(comm, operation, (peer, lane), reduction.filter(|_| peer > 0)))
+    }
+
+    fn add_leg(
+        &mut self,
+        comm: u64,
+        operation: &Operation,
+        (peer, lane): (i32, Lane),
+        reduction: Option<Reduction>,
+    ) -> Outcome {
+        let bytes = operation.block().ok_or(E::INVALID_ARGUMENT)?;
+        let [send, receive] = blocks(operation, bytes, self.comm(comm)?.rank, peer);
         let device = self.comm(comm)?.device;
         let mut buffer = |address: usize| match self.usable(address, bytes, Some(device)) {
             Ok(range) => Ok(Buffer { range, record: None, through: None }),
@@ -93,7 +145,8 @@ impl Call<'_> {
             }
         };
         let (send, receive) = (send.map(&mut buffer).transpose()?, receive.map(&mut buffer).transpose()?);
-        self.thread().group.legs.push((stream, Leg { comm, peer, lane, send, receive }));
+        let leg = Leg { comm, peer, lane, send, receive, reduction, records: Records::of(operation) };
+        self.thread().group.legs.push((operation.stream, leg));
         if !self.thread().group.entered.contains(&comm) {
             self.thread().group.entered.push(comm);
             self.enter(comm)?;
@@ -164,7 +217,8 @@ impl State {
     fn route(&mut self, mut leg: Leg, captured: bool) -> Outcome<Leg> {
         let maps_peers = self.nccl_since(22300);
         let comm = self.comm(leg.comm)?;
-        let direct = maps_peers && leg.peer != comm.rank && comm.near.contains(&leg.peer);
+        let uses_records = leg.records == Records::Always || captured && leg.records == Records::InCaptures;
+        let direct = maps_peers && uses_records && leg.peer != comm.rank && comm.near.contains(&leg.peer);
         // Before NCCL mapped its peers' memory, a rank that is a thread wrote to the receiver's own address.
         if let Some(Buffer { range, .. }) = leg.receive.as_ref().filter(|_| !maps_peers)
             && let writer @ Some(_) = self.device_of_thread(leg.comm, leg.peer)
@@ -278,8 +332,11 @@ impl State {
     }
 
     fn end_leg(&mut self, leg: &Leg, message: &Message) {
+        if leg.buffers().next().is_none() {
+            return;
+        }
         let (here, there, peer) = (leg.zero_copy(), message.note != 0, leg.peer);
-        if here != there && leg.lane != Lane::Gather {
+        if here != there {
             self.breach(format_args!(
                 "a transfer with rank {peer} is registered on one side only, which hangs on hardware"
             ));
@@ -291,6 +348,10 @@ impl State {
             return self.breach(format_args!("rank {peer} sent {sent} bytes where {expected} were expected"));
         }
         // SAFETY: the view is gone before the leg.
-        unsafe { self.view_of_buffer(buffer) }.iter().for_each(|view| view.write(&message.data));
+        let Some(view) = (unsafe { self.view_of_buffer(buffer) }) else { return };
+        match leg.reduction {
+            Some(reduction) => view.write(&reduction.apply(view.read(), &message.data)),
+            None => view.write(&message.data),
+        }
     }
 }

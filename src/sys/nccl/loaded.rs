@@ -3,14 +3,11 @@
 use std::ffi::c_void;
 use std::path::Path;
 
-use super::{NcclApi, NcclError, NcclResult, RawComm, UniqueId, is_switched_off};
+use super::{NcclApi, NcclError, NcclResult, Operation, RawComm, UniqueId, Verb, is_switched_off};
 use crate::sys::cuda::RawStream;
 use crate::sys::library::{Shared, checked_call, file_of, function_table, loaded_files, output};
 use crate::sys::sealed::Sealed;
 use crate::{Error, Result};
-
-/// `ncclUint8`.
-const BYTE: i32 = 1;
 
 /// `ncclConfig_t` as it was in 2.14. Later releases take their defaults for the rest.
 #[repr(C)]
@@ -42,6 +39,13 @@ function_table!(Table {
     ncclSend(usize, usize, i32, i32, RawComm, RawStream);
     ncclRecv(usize, usize, i32, i32, RawComm, RawStream);
     ncclAllGather(usize, usize, usize, i32, RawComm, RawStream);
+    ncclAllReduce(usize, usize, usize, i32, i32, RawComm, RawStream);
+    ncclBroadcast(usize, usize, usize, i32, i32, RawComm, RawStream);
+    ncclReduce(usize, usize, usize, i32, i32, i32, RawComm, RawStream);
+    ncclReduceScatter(usize, usize, usize, i32, i32, RawComm, RawStream);
+    ncclAlltoAll(usize, usize, usize, i32, RawComm, RawStream);
+    ncclGather(usize, usize, usize, i32, i32, RawComm, RawStream);
+    ncclScatter(usize, usize, usize, i32, i32, RawComm, RawStream);
     ncclMemAlloc(*mut usize, usize);
     ncclMemFree(usize);
 });
@@ -192,37 +196,22 @@ impl NcclApi for Loaded {
         call!(self.ncclGroupEnd())
     }
 
-    unsafe fn send(
-        &self,
-        from: usize,
-        bytes: usize,
-        peer: i32,
-        comm: RawComm,
-        stream: RawStream,
-    ) -> NcclResult {
-        call!(self.ncclSend(from, bytes, BYTE, peer, comm, stream))
-    }
-
-    unsafe fn recv(
-        &self,
-        to: usize,
-        bytes: usize,
-        peer: i32,
-        comm: RawComm,
-        stream: RawStream,
-    ) -> NcclResult {
-        call!(self.ncclRecv(to, bytes, BYTE, peer, comm, stream))
-    }
-
-    unsafe fn all_gather(
-        &self,
-        from: usize,
-        to: usize,
-        bytes: usize,
-        comm: RawComm,
-        stream: RawStream,
-    ) -> NcclResult {
-        call!(self.ncclAllGather(from, to, bytes, BYTE, comm, stream))
+    unsafe fn enqueue(&self, operation: &Operation) -> NcclResult {
+        let Operation { verb, from, to, count, datatype, reduction, peer, comm, stream } = *operation;
+        match verb {
+            Verb::Send => call!(self.ncclSend(from, count, datatype, peer, comm, stream)),
+            Verb::Recv => call!(self.ncclRecv(to, count, datatype, peer, comm, stream)),
+            Verb::AllReduce => call!(self.ncclAllReduce(from, to, count, datatype, reduction, comm, stream)),
+            Verb::Broadcast => call!(self.ncclBroadcast(from, to, count, datatype, peer, comm, stream)),
+            Verb::Reduce => call!(self.ncclReduce(from, to, count, datatype, reduction, peer, comm, stream)),
+            Verb::AllGather => call!(self.ncclAllGather(from, to, count, datatype, comm, stream)),
+            Verb::ReduceScatter => {
+                call!(self.ncclReduceScatter(from, to, count, datatype, reduction, comm, stream))
+            }
+            Verb::AllToAll => call!(self.ncclAlltoAll(from, to, count, datatype, comm, stream)),
+            Verb::Gather => call!(self.ncclGather(from, to, count, datatype, peer, comm, stream)),
+            Verb::Scatter => call!(self.ncclScatter(from, to, count, datatype, peer, comm, stream)),
+        }
     }
 
     fn mem_alloc(&self, bytes: usize) -> NcclResult<usize> {

@@ -1,4 +1,4 @@
-//! The part of NCCL that dunnage, its examples and its tests use. All counts are in bytes.
+//! The part of NCCL that dunnage, its examples and its tests use. Outside an [`Operation`], counts are in bytes.
 //!
 //! # Safety
 //! An `unsafe` method has its C function's contract: the communicator is live, from this copy of NCCL and used
@@ -6,12 +6,14 @@
 #![allow(clippy::missing_safety_doc, reason = "one contract, stated above, holds for every method")]
 
 mod loaded;
+mod operation;
 
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
 pub(super) use loaded::Loaded;
+pub use operation::{Operation, Verb};
 
 use super::cuda::RawStream;
 
@@ -163,6 +165,8 @@ pub trait NcclApi: super::sealed::Sealed + Send + Sync {
     fn group_start(&self) -> NcclResult;
     /// `ncclGroupEnd`.
     unsafe fn group_end(&self) -> NcclResult;
+    /// Any send, receive or collective.
+    unsafe fn enqueue(&self, operation: &Operation) -> NcclResult;
     /// `ncclSend`.
     unsafe fn send(
         &self,
@@ -171,10 +175,26 @@ pub trait NcclApi: super::sealed::Sealed + Send + Sync {
         peer: i32,
         comm: RawComm,
         stream: RawStream,
-    ) -> NcclResult;
+    ) -> NcclResult {
+        // SAFETY: the contracts are the same.
+        unsafe {
+            self.enqueue(&Operation { peer, ..Operation::new(Verb::Send, [from, 0], bytes, comm, stream) })
+        }
+    }
     /// `ncclRecv`.
-    unsafe fn recv(&self, to: usize, bytes: usize, peer: i32, comm: RawComm, stream: RawStream)
-    -> NcclResult;
+    unsafe fn recv(
+        &self,
+        to: usize,
+        bytes: usize,
+        peer: i32,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        // SAFETY: the contracts are the same.
+        unsafe {
+            self.enqueue(&Operation { peer, ..Operation::new(Verb::Recv, [0, to], bytes, comm, stream) })
+        }
+    }
     /// `ncclAllGather`, of `bytes` from each rank.
     unsafe fn all_gather(
         &self,
@@ -183,7 +203,22 @@ pub trait NcclApi: super::sealed::Sealed + Send + Sync {
         bytes: usize,
         comm: RawComm,
         stream: RawStream,
-    ) -> NcclResult;
+    ) -> NcclResult {
+        // SAFETY: the contracts are the same.
+        unsafe { self.enqueue(&Operation::new(Verb::AllGather, [from, to], bytes, comm, stream)) }
+    }
+    /// `ncclAlltoAll`, of `bytes` for each rank. It came with 2.28.
+    unsafe fn all_to_all(
+        &self,
+        from: usize,
+        to: usize,
+        bytes: usize,
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        // SAFETY: the contracts are the same.
+        unsafe { self.enqueue(&Operation::new(Verb::AllToAll, [from, to], bytes, comm, stream)) }
+    }
     /// `ncclMemAlloc`.
     fn mem_alloc(&self, bytes: usize) -> NcclResult<usize>;
     /// `ncclMemFree`.

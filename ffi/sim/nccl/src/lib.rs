@@ -12,7 +12,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::{Arc, LazyLock};
 
 use dunnage::sys::cuda::RawStream;
-use dunnage::sys::nccl::{NcclResult, RawComm, UniqueId};
+use dunnage::sys::nccl::{NcclResult, Operation, RawComm, UniqueId, Verb};
 use dunnage::sys::{NcclApi, NcclError};
 
 static NCCL: LazyLock<Option<Arc<dyn NcclApi>>> = LazyLock::new(|| attach::platform()?.nccl(true).ok());
@@ -35,10 +35,27 @@ unsafe fn put<T>(out: *mut T, make: impl FnOnce() -> NcclResult<T>) -> NcclResul
     if out.is_null() { Err(invalid()) } else { make().map(|value| out.write(value)) }
 }
 
-/// The size of `count` elements of an `ncclDataType_t`.
-fn bytes(count: usize, datatype: i32) -> NcclResult<usize> {
-    const SIZES: [usize; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
-    SIZES.get(datatype as usize).and_then(|size| size.checked_mul(count)).ok_or_else(invalid)
+/// Exports an operation's function. Its parameters are named as the fields of an [`Operation`].
+macro_rules! operations {
+    ($($name:ident = $verb:ident($($field:ident: $type:ty),*);)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($field: $type,)* comm: RawComm, stream: RawStream) -> i32 {
+            run(&|nccl| nccl.enqueue(&Operation { $($field,)* ..Operation::new(Verb::$verb, [0; 2], 0, comm, stream) }))
+        }
+    )*};
+}
+
+operations! {
+    ncclSend = Send(from: usize, count: usize, datatype: i32, peer: i32);
+    ncclRecv = Recv(to: usize, count: usize, datatype: i32, peer: i32);
+    ncclAllReduce = AllReduce(from: usize, to: usize, count: usize, datatype: i32, reduction: i32);
+    ncclBroadcast = Broadcast(from: usize, to: usize, count: usize, datatype: i32, peer: i32);
+    ncclReduce = Reduce(from: usize, to: usize, count: usize, datatype: i32, reduction: i32, peer: i32);
+    ncclAllGather = AllGather(from: usize, to: usize, count: usize, datatype: i32);
+    ncclReduceScatter = ReduceScatter(from: usize, to: usize, count: usize, datatype: i32, reduction: i32);
+    ncclAlltoAll = AllToAll(from: usize, to: usize, count: usize, datatype: i32);
+    ncclGather = Gather(from: usize, to: usize, count: usize, datatype: i32, peer: i32);
+    ncclScatter = Scatter(from: usize, to: usize, count: usize, datatype: i32, peer: i32);
 }
 
 macro_rules! exports {
@@ -77,14 +94,8 @@ exports! { |nccl|
 
     fn ncclGroupStart() { nccl.group_start() }
     fn ncclGroupEnd() { nccl.group_end() }
-    fn ncclSend(from: usize, count: usize, datatype: i32, peer: i32, comm: RawComm, stream: RawStream) {
-        nccl.send(from, bytes(count, datatype)?, peer, comm, stream)
-    }
-    fn ncclRecv(to: usize, count: usize, datatype: i32, peer: i32, comm: RawComm, stream: RawStream) {
-        nccl.recv(to, bytes(count, datatype)?, peer, comm, stream)
-    }
-    fn ncclAllGather(from: usize, to: usize, count: usize, datatype: i32, comm: RawComm, stream: RawStream) {
-        nccl.all_gather(from, to, bytes(count, datatype)?, comm, stream)
+    fn ncclBcast(buffer: usize, count: usize, datatype: i32, root: i32, comm: RawComm, stream: RawStream) {
+        nccl.enqueue(&Operation { datatype, peer: root, ..Operation::new(Verb::Broadcast, [buffer; 2], count, comm, stream) })
     }
 }
 
