@@ -2,7 +2,7 @@
 
 use dunnage::sys::NcclError as E;
 use dunnage::sys::cuda::{AllocationProp, Location, RawContext};
-use dunnage::sys::nccl::{NcclResult, Operation, Verb, WINDOW_SYMMETRIC};
+use dunnage::sys::nccl::{NcclResult, Operation, Properties, Signals, Verb, WINDOW_SYMMETRIC};
 
 use crate::common::{KIB, MIB, Rig, Vmm};
 use crate::facts::Facts;
@@ -247,6 +247,31 @@ fn a_window_carries_transfers(rig: &Rig) {
     });
 }
 
+fn a_put_lands_at_its_offset_and_signals(rig: &Rig) {
+    rig.ranks(2, |rank| {
+        let (nccl, memory) = (&*rank.nccl, Vmm::new(&rank.context, 2 * MIB));
+        let (peer, comm, stream) = (1 - rank.index as i32, rank.comm, rank.stream.raw());
+        let (outside, mut window) = (Vmm::new(&rank.context, 2 * MIB), 0);
+        rig.write(memory.address, &[vec![rank.index as u8 + 1; MIB], vec![0; MIB]].concat());
+        // SAFETY: the communicator is this thread's, and no work is queued when the window goes.
+        unsafe {
+            assert_eq!(nccl.properties(comm), Ok(Properties { is_one_domain: true, has_puts: true }));
+            nccl.window_register(comm, memory.address, memory.bytes, &mut window, WINDOW_SYMMETRIC).unwrap();
+            rank.barrier();
+            nccl.signal(peer, comm, stream).unwrap();
+            nccl.put_signal(memory.address, KIB, peer, (window, MIB + 16), comm, stream).unwrap();
+            nccl.wait_signals(&[Signals { count: 2, ..Signals::one(peer) }], comm, stream).unwrap();
+            rank.stream.synchronize().unwrap();
+            rank.barrier();
+            let refused = nccl.put_signal(outside.address, KIB, peer, (window, 0), comm, stream);
+            assert_eq!(plain(refused), Err(E::INVALID_ARGUMENT));
+            nccl.window_deregister(comm, window).unwrap();
+        }
+        let expected = [vec![0; 16], vec![peer as u8 + 1; KIB], vec![0; 16]].concat();
+        assert_eq!(rig.read(memory.address + MIB, KIB + 32), expected);
+    });
+}
+
 crate::on_both_with_ranks!(
     records_are_counted_ranges,
     ranks_exchange_gather_and_split,
@@ -255,5 +280,6 @@ crate::on_both_with_ranks!(
     a_stale_record_gives_wrong_data,
     an_exchange_is_captured,
     a_captured_record_shows_and_outlives_its_graph,
-    a_window_carries_transfers
+    a_window_carries_transfers,
+    a_put_lands_at_its_offset_and_signals
 );

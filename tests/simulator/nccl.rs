@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::process::Stdio;
 use std::thread;
 
-use dunnage::sys::nccl::{Operation, UniqueId, Verb, WINDOW_SYMMETRIC};
+use dunnage::sys::nccl::{Operation, Signals, UniqueId, Verb, WINDOW_SYMMETRIC};
 use dunnage::sys::{NcclError as E, Platform, Stream};
 
 use crate::common::{KIB, MIB, Rank, Rig, Vmm, child_role, this_test_as};
@@ -296,4 +296,89 @@ fn a_panic_on_one_rank_fails_the_test() {
         rank.queue_exchange(memory.address, memory.address + MIB, MIB);
         rank.stream.synchronize().unwrap();
     });
+}
+
+/// Runs `body` while all of `memory` is a window.
+fn in_window<T>(rank: &Rank, memory: &Vmm, body: impl FnOnce(usize) -> T) -> T {
+    let mut window = 0;
+    // SAFETY: the communicator is this thread's, and `body` finishes its work.
+    unsafe {
+        rank.nccl
+            .window_register(rank.comm, memory.address, memory.bytes, &mut window, WINDOW_SYMMETRIC)
+            .unwrap();
+        let result = body(window);
+        rank.nccl.window_deregister(rank.comm, window).unwrap();
+        result
+    }
+}
+
+#[test]
+fn a_collective_at_unequal_offsets_of_a_window_is_a_breach() {
+    for skew in [0, 256] {
+        let (rig, _) = rig("");
+        rig.ranks(2, |rank| {
+            let memory = Vmm::new(&rank.context, 2 * MIB);
+            in_window(rank, &memory, |_| {
+                let to = memory.address + MIB + skew * rank.index;
+                // SAFETY: the communicator is this thread's, and the work finishes below.
+                unsafe { rank.nccl.all_to_all(memory.address, to, KIB, rank.comm, rank.stream.raw()) }
+                    .unwrap();
+                rank.stream.synchronize().unwrap();
+            });
+        });
+        let breaches = rig.take_breaches();
+        assert_eq!(breaches.iter().filter(|it| it.contains("at another offset")).count(), skew / 128);
+    }
+}
+
+/// The new window goes into the same gap on both ranks, so only the sets differ.
+#[test]
+fn a_new_window_beside_unequal_ones_is_a_breach() {
+    let (rig, _) = rig("");
+    rig.ranks(2, |rank| {
+        let [first, second] = [(); 2].map(|()| Vmm::new(&rank.context, 2 * MIB));
+        let mut kept = 0;
+        // SAFETY: the communicator is this thread's, and no work uses the windows.
+        unsafe {
+            in_window(rank, &first, |_| {
+                rank.nccl
+                    .window_register(rank.comm, second.address, second.bytes, &mut kept, WINDOW_SYMMETRIC)
+                    .unwrap()
+            });
+            rank.nccl
+                .window_deregister(rank.comm, if rank.index == 0 { std::mem::take(&mut kept) } else { 0 })
+                .unwrap();
+            in_window(rank, &first, drop);
+            rank.nccl.window_deregister(rank.comm, kept).unwrap();
+        }
+    });
+    assert_eq!(rig.take_breaches().iter().filter(|it| it.contains("different windows open")).count(), 2);
+}
+
+#[test]
+fn a_put_runs_only_when_its_sender_or_a_waiting_peer_needs_it() {
+    let (rig, _) = rig("");
+    rig.ranks(2, |rank| {
+        let (memory, nccl, stream) = (Vmm::new(&rank.context, 2 * MIB), &rank.nccl, rank.stream.raw());
+        rig.write(memory.address, &[rank.index as u8 + 1, 0]);
+        // SAFETY: the communicator is this thread's, and the work finishes before the window goes.
+        in_window(rank, &memory, |window| unsafe {
+            if rank.index == 0 {
+                nccl.put_signal(memory.address, 1, 1, (window, 1), rank.comm, stream).unwrap();
+                assert!(
+                    nccl.put_signal(memory.address, 2, 1, (window, 2 * MIB - 1), rank.comm, stream).is_err()
+                );
+            }
+            rank.barrier();
+            if rank.index == 1 {
+                assert_eq!(rig.read(memory.address, 2), [2, 0]);
+                nccl.wait_signals(&[Signals::one(0)], rank.comm, stream).unwrap();
+                rank.stream.synchronize().unwrap();
+                assert_eq!(rig.read(memory.address, 2), [2, 1]);
+            }
+            rank.barrier();
+            rank.stream.synchronize().unwrap();
+        });
+    });
+    expect_breach(rig.sim.as_ref().unwrap(), "past the end of its window");
 }

@@ -69,6 +69,13 @@ ncclResult_t ncclReduce(const void *from, void *to, size_t count, ncclDataType_t
 ncclResult_t ncclReduceScatter(const void *from, void *to, size_t count, ncclDataType_t, ncclRedOp_t, ncclComm_t,
                                cudaStream_t);
 
+typedef struct { int opCnt, peer, sigIdx, ctx; } ncclWaitSignalDesc_t;
+
+ncclResult_t ncclPutSignal(const void *from, size_t count, ncclDataType_t, int peer, ncclWindow_t, size_t offset,
+                           int sigIdx, int ctx, unsigned flags, ncclComm_t, cudaStream_t);
+ncclResult_t ncclSignal(int peer, int sigIdx, int ctx, unsigned flags, ncclComm_t, cudaStream_t);
+ncclResult_t ncclWaitSignal(int count, ncclWaitSignalDesc_t *, ncclComm_t, cudaStream_t);
+
 #ifdef __cplusplus
 }
 #endif

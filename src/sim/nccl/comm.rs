@@ -132,10 +132,22 @@ impl State {
     }
 
     /// Takes in a message. If it is for queued work, another rank waits for that work, so it may run.
-    fn deliver(&mut self, id: u64, key: Key, message: Message) {
+    pub(super) fn deliver(&mut self, id: u64, mut key: Key, message: Message) {
+        if key.lane == Lane::Put {
+            self.land(id, &message);
+        }
         let Ok(comm) = self.comm(id) else { return };
         match key.lane {
             Lane::Wake => {}
+            Lane::Put => {
+                comm.inbox.insert(key, Message::default());
+                comm.post(key.from, Lane::Landed, key.sequence, Message::default());
+            }
+            Lane::Wait
+                if comm.sequences.get(&(key.from, Lane::Put)).is_some_and(|&next| key.sequence < next) =>
+            {
+                key.lane = Lane::Landed;
+            }
             Lane::Gone => drop(comm.gone.insert(key.from)),
             _ => drop(comm.inbox.insert(key, message)),
         }
@@ -227,7 +239,7 @@ impl Call<'_> {
         }
         if said?.windows(2).any(|pair| pair[0] != pair[1]) {
             self.breach(
-                "the ranks place a new window at different offsets, as they have different ones open",
+                "the ranks have different windows open, so they may place a new one at different offsets",
             );
         }
         Ok(())

@@ -48,13 +48,29 @@ pub(super) enum Lane {
     Send,
     Receive,
     Collective,
+    /// A signal, with the data of its put if it has one.
+    Put,
+    /// The answer to a put, whose data is in place.
+    Landed,
+    /// The sender waits for a signal, so the work that sends that may run.
+    Wait,
     /// The sender has destroyed or aborted its communicator.
     Gone,
     /// From a rank to itself: work may be ready to run.
     Wake,
 }
 
-const LANES: [Lane; 6] = [Lane::Meeting, Lane::Send, Lane::Receive, Lane::Collective, Lane::Gone, Lane::Wake];
+const LANES: [Lane; 9] = [
+    Lane::Meeting,
+    Lane::Send,
+    Lane::Receive,
+    Lane::Collective,
+    Lane::Put,
+    Lane::Landed,
+    Lane::Wait,
+    Lane::Gone,
+    Lane::Wake,
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key {

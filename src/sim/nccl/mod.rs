@@ -18,9 +18,9 @@ use super::state::{Call, Handles, Outcome, Shared, State, require};
 use super::work::Ticket;
 use super::{Fabric, Usage};
 use crate::sys::NcclError as E;
-use crate::sys::cuda::{AllocationProp, Location, abi};
+use crate::sys::cuda::{AllocationProp, Location, RawStream, abi};
 use crate::sys::frees::Kind as Hook;
-use crate::sys::nccl::{NcclApi, NcclResult, Operation, RawComm, UniqueId, Verb};
+use crate::sys::nccl::{NcclApi, NcclResult, Operation, Properties, RawComm, Signals, UniqueId, Verb};
 use crate::sys::sealed::Sealed;
 use comm::Comm;
 use link::Token;
@@ -118,6 +118,15 @@ impl Nccl {
             call.leave(id);
             result
         })
+    }
+
+    fn one_sided(
+        &self,
+        name: &'static str,
+        comm: RawComm,
+        legs: impl FnOnce(&mut Call<'_>, u64) -> Outcome,
+    ) -> NcclResult {
+        self.call(name, 22902, |call| call.comm_id(comm).and_then(|id| call.grouped(|call| legs(call, id))))
     }
 }
 
@@ -255,6 +264,37 @@ impl NcclApi for Nccl {
         self.call(operation.verb.name(), since, |call| {
             let id = call.comm_id(operation.comm)?;
             call.grouped(|call| call.add_operation(id, operation))
+        })
+    }
+
+    unsafe fn properties(&self, comm: RawComm) -> NcclResult<Properties> {
+        self.inside(("ncclCommQueryProperties", 22905), comm, |call, id| call.properties(id))
+    }
+
+    unsafe fn put_signal(
+        &self,
+        from: usize,
+        bytes: usize,
+        peer: i32,
+        to: (usize, usize),
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        let from = from..from.saturating_add(bytes);
+        self.one_sided("ncclPutSignal", comm, |call, id| call.add_put((id, stream), peer, Some((from, to))))
+    }
+
+    unsafe fn signal(&self, peer: i32, comm: RawComm, stream: RawStream) -> NcclResult {
+        self.one_sided("ncclSignal", comm, |call, id| call.add_put((id, stream), peer, None))
+    }
+
+    unsafe fn wait_signals(&self, signals: &[Signals], comm: RawComm, stream: RawStream) -> NcclResult {
+        self.one_sided("ncclWaitSignal", comm, |call, id| {
+            let is_valid = |it: &Signals| it.count > 0 && (it.index, it.context) == (0, 0);
+            require(!signals.is_empty() && signals.iter().all(is_valid), E::INVALID_ARGUMENT)?;
+            signals
+                .iter()
+                .try_for_each(|it| (0..it.count).try_for_each(|_| call.add_wait((id, stream), it.peer)))
         })
     }
 

@@ -2,11 +2,15 @@
 //! it; from then on it stands for the memory that was mapped there at that time.
 
 use std::collections::BTreeSet;
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxBuildHasher;
+
 use super::NcclTable;
 use super::comm::Purpose;
+use super::link::Message;
 use crate::sim::memory::{Kind, Physical, View, overlap};
 use crate::sim::state::{Call, Outcome, State, require};
 use crate::sim::work::Work;
@@ -107,11 +111,25 @@ impl NcclTable {
             .map(|(handle, record)| (handle, record.id))
     }
 
-    /// The first gap between this rank's open windows that has room for `bytes`.
+    fn windows(&self, comm: u64) -> impl Iterator<Item = &Record> {
+        self.records_at(comm, &(0..usize::MAX)).map(|(_, record)| record).filter(|record| record.window)
+    }
+
+    /// The offset and size of each of this rank's open windows.
+    fn open_windows(&self, comm: u64) -> BTreeSet<(usize, usize)> {
+        self.windows(comm).map(|record| (record.offset, record.pages.len())).collect()
+    }
+
+    /// The first gap between them that has room for `bytes`.
     fn place_window(&self, comm: u64, bytes: usize) -> usize {
-        let windows = self.records_at(comm, &(0..usize::MAX)).filter(|(_, record)| record.window);
-        let taken: BTreeSet<_> = windows.map(|(_, record)| (record.offset, record.pages.len())).collect();
+        let taken = self.open_windows(comm);
         taken.into_iter().fold(0, |gap, (start, size)| if gap + bytes <= start { gap } else { start + size })
+    }
+
+    /// Where a range lies in the space that all ranks' windows share, if it is in a window.
+    pub(super) fn symmetric_offset(&self, comm: u64, range: &Range<usize>) -> Option<usize> {
+        let window = self.records.get(self.record_over(comm, range, |record| record.window)?.0)?;
+        Some(window.offset + range.start - window.pages.start)
     }
 
     /// Leaves a destroyed graph's reference for later operations to drop, unless the communicator is gone.
@@ -193,6 +211,35 @@ impl State {
         index.starts.insert((start, handle));
         index.longest = index.longest.max(bytes);
         Ok(handle)
+    }
+
+    /// Writes a put's data. If this rank has closed the window, it goes to memory that only the sender still has.
+    pub(super) fn land(&mut self, comm: u64, put: &Message) {
+        let (offset, bytes) = (put.note as usize, put.data.len());
+        let holds = |it: &&Record| it.offset <= offset && offset + bytes <= it.offset + it.pages.len();
+        let Some(window) = self.nccl.windows(comm).find(holds).filter(|_| bytes > 0) else { return };
+        let start = window.pages.start + offset - window.offset;
+        // SAFETY: the view is gone before the window.
+        let view = window.bound.as_ref().and_then(|bound| unsafe { bound.view(&(start..start + bytes)) });
+        view.iter().for_each(|view| view.write(&put.data));
+    }
+
+    /// Where `bytes` at an offset in a window lie in the space that all ranks' windows share.
+    pub(super) fn target(
+        &mut self,
+        comm: u64,
+        (window, offset): (usize, usize),
+        bytes: usize,
+    ) -> Outcome<usize> {
+        let Some(record) = self.nccl.records.get(window).filter(|it| it.window && it.comm == comm) else {
+            return Err(self.dead(E::INVALID_ARGUMENT, "window", window));
+        };
+        match offset.saturating_add(bytes) <= record.asked.len() {
+            true => Ok(record.offset + offset),
+            false => {
+                Err(self.refuse(E::INVALID_ARGUMENT, format_args!("a put runs past the end of its window")))
+            }
+        }
     }
 
     pub(super) fn register(&mut self, comm: u64, address: usize, bytes: usize) -> Outcome<usize> {
@@ -278,7 +325,8 @@ impl Call<'_> {
         require(bytes > 0 && address.is_multiple_of(PAGE), E::INVALID_ARGUMENT)?;
         let bound = self.mapped(&range).ok_or(E::INVALID_ARGUMENT)?;
         let offset = self.nccl.place_window(comm, bytes) as i64;
-        let meeting = self.comm(comm)?.announce(comm, Purpose::Window, &[offset, 0]);
+        let open = FxBuildHasher.hash_one(self.nccl.open_windows(comm)) as i64;
+        let meeting = self.comm(comm)?.announce(comm, Purpose::Window, &[offset, open]);
         self.meet_or_defer(meeting)?;
         self.add_record(comm, range, Some(bound))
     }

@@ -1,8 +1,11 @@
 //! Sends, receives and collectives. Each is made of legs, and a leg is one message to a peer and one back, so
-//! no leg ends before the peer's has started.
+//! no leg ends before the peer's has started. A put is answered by the peer's simulator, without any work there.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
 
 use super::comm::Meeting;
 use super::link::{Key, Lane, Message};
@@ -13,7 +16,7 @@ use crate::sim::state::{Call, Outcome, State, require};
 use crate::sim::work::{Ticket, Work};
 use crate::sys::NcclError as E;
 use crate::sys::cuda::RawStream;
-use crate::sys::nccl::{Operation, Verb};
+use crate::sys::nccl::{Operation, Properties, Verb};
 
 /// Transfers up to this size never use a record.
 const ALWAYS_STAGED: usize = 16 << 10;
@@ -35,6 +38,8 @@ pub(in crate::sim) struct Leg {
     /// How what arrives is combined with what the legs before it have brought.
     reduction: Option<Reduction>,
     records: Records,
+    /// For a put, its target among the windows. For a collective, a hash of what must be alike in its operands' windows.
+    symmetric: u64,
 }
 
 /// When NCCL's algorithms within a node use an operation's records.
@@ -92,11 +97,21 @@ impl Leg {
         self.buffers().all(|buffer| buffer.through.is_some())
     }
 
+    fn note(&self) -> u64 {
+        if self.lane == Lane::Put {
+            self.symmetric
+        } else {
+            self.symmetric << 1 | u64::from(self.zero_copy())
+        }
+    }
+
     /// The peer's message that ends this leg.
     fn answer(&self, sequence: u64) -> Key {
         let lane = match self.lane {
             Lane::Send => Lane::Receive,
             Lane::Receive => Lane::Send,
+            Lane::Put => Lane::Landed,
+            Lane::Wait => Lane::Put,
             lane => lane,
         };
         Key { from: self.peer, lane, sequence }
@@ -136,17 +151,86 @@ impl Call<'_> {
     ) -> Outcome {
         let bytes = operation.block().ok_or(E::INVALID_ARGUMENT)?;
         let [send, receive] = blocks(operation, bytes, self.comm(comm)?.rank, peer);
+        let mut buffer = |address| self.operand(comm, address, bytes);
+        let (send, receive) = (send.map(&mut buffer).transpose()?, receive.map(&mut buffer).transpose()?);
+        let (records, symmetric) = (Records::of(operation), self.symmetry(comm, operation));
+        self.push_leg(
+            operation.stream,
+            Leg { comm, peer, lane, send, receive, reduction, records, symmetric },
+        )
+    }
+
+    fn operand(&mut self, comm: u64, address: usize, bytes: usize) -> Outcome<Buffer> {
         let device = self.comm(comm)?.device;
-        let mut buffer = |address: usize| match self.usable(address, bytes, Some(device)) {
+        match self.usable(address, bytes, Some(device)) {
             Ok(range) => Ok(Buffer { range, record: None, through: None }),
             Err(_) => {
                 let what = format_args!("device {device} cannot reach the {bytes} bytes at {address:#x}");
                 Err(self.refuse(E::INVALID_ARGUMENT, what))
             }
-        };
-        let (send, receive) = (send.map(&mut buffer).transpose()?, receive.map(&mut buffer).transpose()?);
-        let leg = Leg { comm, peer, lane, send, receive, reduction, records: Records::of(operation) };
-        self.thread().group.legs.push((operation.stream, leg));
+        }
+    }
+
+    /// A hash of the offsets of those operands in windows that NCCL reaches on other ranks by this rank's offset.
+    fn symmetry(&self, comm: u64, operation: &Operation) -> u64 {
+        let Operation { verb, from, to, .. } = *operation;
+        let reads = matches!(verb, Verb::AllReduce | Verb::ReduceScatter | Verb::AllToAll);
+        let writes = matches!(verb, Verb::AllReduce | Verb::AllGather | Verb::AllToAll);
+        let offsets = [(reads, from), (writes, to)].map(|(counts, address)| {
+            self.nccl.symmetric_offset(comm, &(address..address.saturating_add(1))).filter(|_| counts)
+        });
+        FxBuildHasher.hash_one(offsets) >> 1
+    }
+
+    /// Adds a signal to `peer`, after a put of a range to an offset in a window if it has one.
+    pub(super) fn add_put(
+        &mut self,
+        (comm, stream): (u64, RawStream),
+        peer: i32,
+        put: Option<(Range<usize>, (usize, usize))>,
+    ) -> Outcome {
+        let mut leg = self.one_sided(comm, peer, Lane::Put)?;
+        if let Some((from, to)) = put {
+            leg.symmetric = self.target(comm, to, from.len())? as u64;
+            self.nccl.symmetric_offset(comm, &from).ok_or(E::INVALID_ARGUMENT)?;
+            leg.send = Some(self.operand(comm, from.start, from.len())?);
+        }
+        self.push_leg(stream, leg)
+    }
+
+    /// Adds a wait for the next signal from `peer`.
+    pub(super) fn add_wait(&mut self, (comm, stream): (u64, RawStream), peer: i32) -> Outcome {
+        let leg = self.one_sided(comm, peer, Lane::Wait)?;
+        self.push_leg(stream, leg)
+    }
+
+    fn one_sided(&mut self, comm: u64, peer: i32, lane: Lane) -> Outcome<Leg> {
+        require(
+            self.properties(comm)?.has_puts && (0..self.comm(comm)?.size).contains(&peer),
+            E::INVALID_ARGUMENT,
+        )?;
+        Ok(Leg {
+            comm,
+            peer,
+            lane,
+            send: None,
+            receive: None,
+            reduction: None,
+            records: Records::Never,
+            symmetric: 0,
+        })
+    }
+
+    /// No network with one-sided operations is simulated.
+    pub(super) fn properties(&mut self, comm: u64) -> Outcome<Properties> {
+        let comm = self.comm(comm)?;
+        let is_one_domain = comm.near.len() == comm.size as usize;
+        Ok(Properties { is_one_domain, has_puts: is_one_domain && self.has_windows() })
+    }
+
+    fn push_leg(&mut self, stream: RawStream, leg: Leg) -> Outcome {
+        let comm = leg.comm;
+        self.thread().group.legs.push((stream, leg));
         if !self.thread().group.entered.contains(&comm) {
             self.thread().group.entered.push(comm);
             self.enter(comm)?;
@@ -260,7 +344,10 @@ impl State {
             let sequence = comm.next_sequence(leg.peer, leg.lane);
             sequences.push(sequence);
             comm.awaited.insert(leg.answer(sequence), ticket);
-            if comm.inbox.contains_key(&leg.answer(sequence)) {
+            let wait = Key { lane: Lane::Wait, ..leg.answer(sequence) };
+            if comm.inbox.contains_key(&leg.answer(sequence))
+                || leg.lane == Lane::Put && comm.inbox.remove(&wait).is_some()
+            {
                 comm.post(comm.rank, Lane::Wake, 0, Message::default());
                 self.queue.want(&[ticket]);
             }
@@ -284,8 +371,11 @@ impl State {
                 // SAFETY: the view is gone before the leg.
                 let data =
                     leg.send.as_ref().and_then(|buffer| Some(unsafe { self.view_of_buffer(buffer) }?.read()));
-                let message = Message { note: leg.zero_copy().into(), data: data.unwrap_or_default() };
-                let _ = self.comm(leg.comm).map(|comm| comm.post(leg.peer, leg.lane, sequence, message));
+                let message = Message { note: leg.note(), data: data.unwrap_or_default() };
+                match self.comm(leg.comm) {
+                    Ok(comm) if comm.rank != leg.peer => comm.post(leg.peer, leg.lane, sequence, message),
+                    _ => self.deliver(leg.comm, Key { from: leg.peer, lane: leg.lane, sequence }, message),
+                }
             }
         }
     }
@@ -318,6 +408,8 @@ impl State {
             let Ok(comm) = self.comm(leg.comm) else { continue };
             comm.awaited.remove(&leg.answer(sequence));
             match comm.inbox.remove(&leg.answer(sequence)) {
+                // A put needs nothing of its target.
+                _ if leg.lane == Lane::Put => {}
                 Some(message) => self.end_leg(leg, &message),
                 None => {
                     (comm.error, answered) = (E::REMOTE, false);
@@ -335,7 +427,12 @@ impl State {
         if leg.buffers().next().is_none() {
             return;
         }
-        let (here, there, peer) = (leg.zero_copy(), message.note != 0, leg.peer);
+        let (here, there, peer) = (leg.zero_copy(), message.note & 1 != 0, leg.peer);
+        if message.note >> 1 != leg.symmetric {
+            self.breach(format_args!(
+                "rank {peer} has a collective's operand at another offset among the windows, which gives wrong data"
+            ));
+        }
         if here != there {
             self.breach(format_args!(
                 "a transfer with rank {peer} is registered on one side only, which hangs on hardware"

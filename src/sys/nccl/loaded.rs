@@ -3,11 +3,18 @@
 use std::ffi::c_void;
 use std::path::Path;
 
-use super::{NcclApi, NcclError, NcclResult, Operation, RawComm, UniqueId, Verb, is_switched_off};
+use super::operation::BYTE;
+use super::{
+    NcclApi, NcclError, NcclResult, Operation, Properties, RawComm, RawProperties, Signals, UniqueId, Verb,
+    is_switched_off,
+};
 use crate::sys::cuda::RawStream;
 use crate::sys::library::{Shared, checked_call, file_of, function_table, loaded_files, output};
 use crate::sys::sealed::Sealed;
 use crate::{Error, Result};
+
+/// What NCCL's versioned structs begin with, after their size.
+const MAGIC: u32 = 0xcafe_beef;
 
 /// `ncclConfig_t` as it was in 2.14. Later releases take their defaults for the rest.
 #[repr(C)]
@@ -46,6 +53,10 @@ function_table!(Table {
     ncclAlltoAll(usize, usize, usize, i32, RawComm, RawStream);
     ncclGather(usize, usize, usize, i32, i32, RawComm, RawStream);
     ncclScatter(usize, usize, usize, i32, i32, RawComm, RawStream);
+    ncclCommQueryProperties(RawComm, *mut RawProperties);
+    ncclPutSignal(usize, usize, i32, i32, usize, usize, i32, i32, u32, RawComm, RawStream);
+    ncclSignal(i32, i32, i32, u32, RawComm, RawStream);
+    ncclWaitSignal(i32, *const Signals, RawComm, RawStream);
     ncclMemAlloc(*mut usize, usize);
     ncclMemFree(usize);
 });
@@ -169,7 +180,7 @@ impl NcclApi for Loaded {
     }
 
     fn init_rank_nonblocking(&self, ranks: i32, id: UniqueId, rank: i32) -> NcclResult<RawComm> {
-        let config = Config { size: size_of::<Config>(), magic: 0xcafe_beef, version: 21400, blocking: 0 };
+        let config = Config { size: size_of::<Config>(), magic: MAGIC, version: 21400, blocking: 0 };
         output(|out| match call!(self.ncclCommInitRankConfig(out, ranks, id, rank, &config)) {
             Err(error) if error.code == NcclError::IN_PROGRESS => Ok(()),
             outcome => outcome,
@@ -212,6 +223,38 @@ impl NcclApi for Loaded {
             Verb::Gather => call!(self.ncclGather(from, to, count, datatype, peer, comm, stream)),
             Verb::Scatter => call!(self.ncclScatter(from, to, count, datatype, peer, comm, stream)),
         }
+    }
+
+    unsafe fn properties(&self, comm: RawComm) -> NcclResult<Properties> {
+        // NCCL fills in the fields of the version that it is given, and refuses one later than its own.
+        let version = self.version()?.min(23000);
+        if version < 22905 {
+            return Err(NcclError::new("ncclCommQueryProperties", NcclError::MISSING));
+        }
+        let mut raw =
+            RawProperties { size: size_of::<RawProperties>(), magic: MAGIC, version, ..Default::default() };
+        call!(self.ncclCommQueryProperties(comm, &mut raw))?;
+        Ok(Properties { is_one_domain: raw.domains == 1, has_puts: raw.has_puts != 0 })
+    }
+
+    unsafe fn put_signal(
+        &self,
+        from: usize,
+        bytes: usize,
+        peer: i32,
+        (window, offset): (usize, usize),
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult {
+        call!(self.ncclPutSignal(from, bytes, BYTE, peer, window, offset, 0, 0, 0, comm, stream))
+    }
+
+    unsafe fn signal(&self, peer: i32, comm: RawComm, stream: RawStream) -> NcclResult {
+        call!(self.ncclSignal(peer, 0, 0, 0, comm, stream))
+    }
+
+    unsafe fn wait_signals(&self, signals: &[Signals], comm: RawComm, stream: RawStream) -> NcclResult {
+        call!(self.ncclWaitSignal(signals.len() as i32, signals.as_ptr(), comm, stream))
     }
 
     fn mem_alloc(&self, bytes: usize) -> NcclResult<usize> {

@@ -45,6 +45,50 @@ impl Default for UniqueId {
     }
 }
 
+/// `ncclWaitSignalDesc_t`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Signals {
+    /// How many to wait for.
+    pub count: i32,
+    /// The rank that sends them.
+    pub peer: i32,
+    /// NCCL has only index 0.
+    pub index: i32,
+    /// NCCL has only context 0.
+    pub context: i32,
+}
+
+impl Signals {
+    /// The next signal from `peer`.
+    pub fn one(peer: i32) -> Self {
+        Self { count: 1, peer, ..Self::default() }
+    }
+}
+
+/// The part of `ncclCommProperties_t` that decides a communicator's routes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Properties {
+    /// Whether all its ranks can map each other's memory.
+    pub is_one_domain: bool,
+    /// Whether it has puts and signals.
+    pub has_puts: bool,
+}
+
+/// `ncclCommProperties_t` as it was in 2.30.
+#[derive(Default)]
+#[repr(C)]
+#[allow(missing_docs, reason = "NCCL's headers document these")]
+pub struct RawProperties {
+    pub size: usize,
+    pub magic: u32,
+    pub version: i32,
+    pub unused: [i32; 6],
+    pub domains: i32,
+    pub has_puts: u8,
+    pub railed_network: i32,
+}
+
 /// An NCCL call that failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -219,6 +263,22 @@ pub trait NcclApi: super::sealed::Sealed + Send + Sync {
         // SAFETY: the contracts are the same.
         unsafe { self.enqueue(&Operation::new(Verb::AllToAll, [from, to], bytes, comm, stream)) }
     }
+    /// `ncclCommQueryProperties`, which tells these since 2.29.5.
+    unsafe fn properties(&self, comm: RawComm) -> NcclResult<Properties>;
+    /// `ncclPutSignal`, which came with 2.29.2, to an offset in the peer's part of a window.
+    unsafe fn put_signal(
+        &self,
+        from: usize,
+        bytes: usize,
+        peer: i32,
+        window_and_offset: (usize, usize),
+        comm: RawComm,
+        stream: RawStream,
+    ) -> NcclResult;
+    /// `ncclSignal`.
+    unsafe fn signal(&self, peer: i32, comm: RawComm, stream: RawStream) -> NcclResult;
+    /// `ncclWaitSignal`.
+    unsafe fn wait_signals(&self, signals: &[Signals], comm: RawComm, stream: RawStream) -> NcclResult;
     /// `ncclMemAlloc`.
     fn mem_alloc(&self, bytes: usize) -> NcclResult<usize>;
     /// `ncclMemFree`.

@@ -4,7 +4,7 @@ use super::RawComm;
 use crate::sys::cuda::RawStream;
 
 /// `ncclUint8`.
-const BYTE: i32 = 1;
+pub(super) const BYTE: i32 = 1;
 
 /// What an [`Operation`] does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -12,7 +12,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::{Arc, LazyLock};
 
 use dunnage::sys::cuda::RawStream;
-use dunnage::sys::nccl::{NcclResult, Operation, RawComm, UniqueId, Verb};
+use dunnage::sys::nccl::{NcclResult, Operation, RawComm, RawProperties, Signals, UniqueId, Verb};
 use dunnage::sys::{NcclApi, NcclError};
 
 static NCCL: LazyLock<Option<Arc<dyn NcclApi>>> = LazyLock::new(|| attach::platform()?.nccl(true).ok());
@@ -91,6 +91,27 @@ exports! { |nccl|
         put(out, || Ok(0)).and_then(|()| nccl.window_register(comm, address, size, out, flags))
     }
     fn ncclCommWindowDeregister(comm: RawComm, window: usize) { nccl.window_deregister(comm, window) }
+
+    fn ncclCommQueryProperties(comm: RawComm, out: *mut RawProperties) {
+        let (out, properties) = (out.as_mut().ok_or_else(invalid)?, nccl.properties(comm)?);
+        (out.domains, out.has_puts) = (if properties.is_one_domain { 1 } else { 2 }, properties.has_puts.into());
+        Ok(())
+    }
+    fn ncclPutSignal(
+        from: usize, count: usize, datatype: i32, peer: i32, window: usize, offset: usize, index: i32, context: i32,
+        flags: u32, comm: RawComm, stream: RawStream
+    ) {
+        let bytes = Operation { datatype, ..Operation::new(Verb::Send, [from, 0], count, comm, stream) }.block();
+        let bytes = bytes.filter(|_| (index, context, flags) == (0, 0, 0)).ok_or_else(invalid)?;
+        nccl.put_signal(from, bytes, peer, (window, offset), comm, stream)
+    }
+    fn ncclSignal(peer: i32, index: i32, context: i32, flags: u32, comm: RawComm, stream: RawStream) {
+        if (index, context, flags) == (0, 0, 0) { nccl.signal(peer, comm, stream) } else { Err(invalid()) }
+    }
+    fn ncclWaitSignal(count: i32, signals: *const Signals, comm: RawComm, stream: RawStream) {
+        let count = usize::try_from(count).ok().filter(|_| !signals.is_null()).ok_or_else(invalid)?;
+        nccl.wait_signals(std::slice::from_raw_parts(signals, count), comm, stream)
+    }
 
     fn ncclGroupStart() { nccl.group_start() }
     fn ncclGroupEnd() { nccl.group_end() }
