@@ -14,6 +14,7 @@ use crate::cache::{Cache, RegistrarCore, byte_range};
 use crate::device::{Devices, Gpu, MemoryKind, PointerInfo};
 use crate::memory::SharedQuarantine;
 use crate::pool::Registry;
+use crate::registrar::Holders;
 use crate::sync::Mutex;
 use crate::sys::cuda::RawContext;
 use crate::sys::nccl::RawComm;
@@ -33,8 +34,7 @@ pub(crate) struct Shared {
     pub(crate) quarantine: SharedQuarantine,
     pub(crate) pools: Arc<Registry>,
     /// The communicators that have an open registrar, each with what a further holder of that needs.
-    pub(crate) communicators:
-        DashMap<RawComm, (Arc<RegistrarCore>, Weak<dyn Any + Send + Sync>), FxBuildHasher>,
+    pub(crate) communicators: DashMap<RawComm, (Arc<RegistrarCore>, Weak<Holders>), FxBuildHasher>,
     /// For snapshots: the latest reason for each kind of fallback that a copier or a group has noted.
     pub(crate) fallbacks: Mutex<BTreeMap<String, String>>,
 }

@@ -27,6 +27,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use callbacks::{Register, RegistrarOptions};
 pub use gdrcopy::{CpuMapping, Gdrcopy, GdrcopyOptions};
+pub(crate) use nccl::Holders;
 pub use nccl::{CommGuard, Nccl, NcclOptions};
 pub(crate) use nccl::{CommRef, WindowName, check_version as check_nccl_version};
 

@@ -14,7 +14,7 @@ pub(crate) use collective::{CommRef, WindowName};
 use communicator::{Communicator, check_ready};
 use dashmap::Entry;
 pub(super) use holders::Hold;
-use holders::Holders;
+pub(crate) use holders::Holders;
 
 use super::Registrar;
 use crate::cache::{Closing, Discipline, Gate};
@@ -194,8 +194,8 @@ impl Nccl {
         let Some((core, holders)) = runtime.0.communicators.get(&comm).map(|known| known.clone()) else {
             return Ok(None);
         };
-        let holders = holders.upgrade().and_then(|holders| holders.downcast::<Holders>().ok());
-        let Some(holders) = holders.filter(|holders| options.shared || holders.communicator.options.shared)
+        let Some(holders) =
+            holders.upgrade().filter(|holders| options.shared || holders.communicator.options.shared)
         else {
             return Ok(None);
         };

@@ -7,7 +7,7 @@ use super::Communicator;
 use crate::sync::{Mutex, Thread};
 use crate::{Error, Result};
 
-pub(super) struct Holders {
+pub(crate) struct Holders {
     pub(super) communicator: Arc<Communicator>,
     /// Taken before the cache's lock.
     counts: Mutex<Counts>,

@@ -10,6 +10,8 @@ ALLOWED = {
     ("error", "sys"),
     # A runtime owns the registry of its pools, which outlive their handles.
     ("runtime", "pool"),
+    # It also lists who holds each communicator's registrar.
+    ("runtime", "registrar"),
 }
 
 
