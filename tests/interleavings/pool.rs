@@ -133,15 +133,20 @@ fn allocation_against_a_mark_and_plain_frees(machine: &Machine) {
 }
 
 /// A wait for the context, which two plain frees may share, must not finish work that was queued after it began.
+/// The plain free's wait must not count for work that was queued after it began. The moment is short, so this tries often.
 fn a_plain_free_against_a_free_in_stream_order(machine: &Machine) {
     let site = Site::new(machine, PoolOptions::new());
-    let (stream, small) = (site.stream(), Mutex::new(vec![site.take(1, true), site.take(1, true)]));
-    let plain = || {
-        let buffer = small.lock().unwrap().pop();
-        drop(buffer);
-    };
-    together(&[&plain, &plain, &|| site.pass_through(&stream, 8 * MIB)]);
-    drop(site.take(8 * MIB, true));
+    let stream = site.stream();
+    for _ in 0..8 {
+        let (plain, ordered) = (site.take(1, true), site.pool.alloc_on(8 * MIB, &stream).unwrap());
+        shuttle::thread::scope(|scope| {
+            scope.spawn(|| drop(plain));
+            site.queue(&stream, &ordered);
+            ordered.free_on(&stream).unwrap();
+        });
+        drop(site.take(8 * MIB, true));
+        site.pool.trim(0).unwrap();
+    }
 }
 
 fn a_fast_path_against_a_visit_and_a_trim(machine: &Machine) {
