@@ -388,6 +388,7 @@ impl Lane {
         let (mut start, mut walked) = (from, 0);
         for span in self.heap.blocks_from(nearest).map(|block| self.heap.span(block)) {
             (start, walked) = (span.address(), walked + 1);
+            sync::count_steps(1);
             if address < span.end() {
                 break;
             }

@@ -8,6 +8,7 @@ use crate::on_both_with_ranks;
 
 on_both_with_ranks!(
     a_chunk_under_a_record_stays_mapped_and_counted,
+    a_chunk_whose_record_has_gone_makes_room_under_a_limit,
     a_dropped_pools_chunk_goes_in_a_sweep_after_its_record,
     a_detached_pools_chunk_stays_under_its_record,
     a_chunk_released_with_no_registrar_open_leaves_its_address_unused,
@@ -90,6 +91,23 @@ fn a_chunk_under_a_record_stays_mapped_and_counted(rig: &Rig) {
         destroy(rank, graph);
         pool.trim(0).unwrap();
         assert_eq!((pool.stats().reserved_bytes, is_mapped(&runtime, old)), (0, false));
+    });
+}
+
+fn a_chunk_whose_record_has_gone_makes_room_under_a_limit(rig: &Rig) {
+    rig.ranks(2, |rank| {
+        let runtime = rig.new_runtime();
+        let device = runtime.device(rank.context.ordinal()).unwrap();
+        let pool = Pool::with_options(&device, PoolOptions::new().limit(BYTES)).unwrap();
+        let nccl = rank.registrar(&runtime, NcclOptions::new());
+        pool.attach(&nccl).unwrap();
+        let buffer = pool.alloc::<u8>(BYTES).unwrap();
+        let graph = capture(rig, rank, buffer.address());
+        drop(buffer);
+        pool.trim(0).unwrap();
+        assert_fails(pool.alloc::<u8>(BYTES), ErrorKind::LimitReached, "limit");
+        destroy(rank, graph);
+        a_new_buffer_is_right(rig, rank, &pool);
     });
 }
 

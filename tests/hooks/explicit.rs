@@ -9,6 +9,7 @@ use crate::*;
 on_both!(
     it_waits_for_the_gpu_and_evicts,
     on_a_stream_it_waits_for_nothing,
+    misses_elsewhere_deregister_after_the_stream,
     pool_memory_and_captures_are_refused
 );
 
@@ -41,6 +42,24 @@ fn on_a_stream_it_waits_for_nothing(rig: &Rig) {
     drop(registrar);
     assert_eq!(recorder.log().undone, [1]);
     assert!(eventually(|| is_idle(rig, &stream)));
+}
+
+fn misses_elsewhere_deregister_after_the_stream(rig: &Rig) {
+    let ((runtime, recorder, registrar), stream) = (recording(rig), Stream::new(&rig.context).unwrap());
+    let memory = [(); 43].map(|()| Vmm::new(&rig.context, 2 * MIB));
+    let (freed, others) = memory.split_at(40);
+    let register = |vmm: &Vmm| drop(registrar.acquire(vmm.address, 1).unwrap());
+    freed.iter().for_each(register);
+    let busy = Stream::new(&rig.context).unwrap();
+    rig.stall_for(&busy, std::time::Duration::from_millis(300));
+    // A miss looks at only a few, so those that are still busy must not keep it from the rest.
+    for (index, vmm) in freed.iter().enumerate() {
+        runtime.about_to_free_on(vmm.address, 1, if index % 2 == 0 { &busy } else { &stream }).unwrap();
+    }
+    stream.synchronize().unwrap();
+    others.iter().for_each(register);
+    assert!(recorder.log().undone.len() >= 20);
+    busy.synchronize().unwrap();
 }
 
 fn pool_memory_and_captures_are_refused(rig: &Rig) {

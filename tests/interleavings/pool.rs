@@ -10,6 +10,7 @@ use crate::machine::{MIB, Machine, together};
 
 scenarios! {
     two_streams_against_a_trim,
+    all_of_a_limit_against_the_trim_of_half,
     threads_grow_into_one_tight_chunk,
     a_large_request_against_streams_that_take_turns,
     allocation_against_a_mark_and_plain_frees,
@@ -95,6 +96,12 @@ fn two_streams_against_a_trim(machine: &Machine) {
     together(&[&worker, &|| {
         [0, usize::MAX, 0].into_iter().for_each(|keep| _ = site.pool.trim(keep).unwrap())
     }]);
+}
+
+fn all_of_a_limit_against_the_trim_of_half(machine: &Machine) {
+    let site = Site::limited(machine, 16);
+    drop(site.take(8 * MIB, true));
+    together(&[&|| drop(site.take(16 * MIB, true)), &|| _ = site.pool.trim(0).unwrap()]);
 }
 
 fn threads_grow_into_one_tight_chunk(machine: &Machine) {

@@ -159,3 +159,19 @@ fn bare_streams_that_pass_a_buffer_round_stop_recording_events() {
     };
     assert_eq!(pass_round(200), pass_round(10));
 }
+
+#[test]
+#[cfg(debug_assertions)]
+fn a_chunks_other_buffers_do_not_slow_a_query_inside_one() {
+    let [few, many] = [100, 5000].map(|count| {
+        let rig = Rig::sim(Default::default());
+        let pool = rig.new_pool(PoolOptions::new());
+        let buffers: Vec<_> = (0..count).map(|_| pool.alloc::<u8>(KIB).unwrap()).collect();
+        let query = || _ = pool.query(buffers[count - 1].address() + 512).unwrap();
+        query();
+        let before = steps();
+        query();
+        steps() - before
+    });
+    assert!(few > 0 && many <= few + 10, "{few} steps among few, and {many} among many");
+}

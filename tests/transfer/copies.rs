@@ -118,7 +118,8 @@ fn every_buffer_of_a_crowded_chunk_has_its_own_bounds(rig: &Rig) {
 }
 
 fn a_buffer_that_was_copied_to_is_checked_again_after_its_free(rig: &Rig) {
-    let site = Site::new(rig);
+    // Only copies by the copy engine rely on what the thread remembers.
+    let site = Site::with(rig, |_| dunnage::CopierOptions::new().write_threshold(0));
     let _current = site.device.context().enter().unwrap();
     let bound = site.pool.bind(site.stream()).unwrap();
     let write = |address, bytes| site.write(address, &vec![1; bytes], CopyOptions::new());
