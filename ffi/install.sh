@@ -35,14 +35,14 @@ umask 022
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml | head -n 1)
 major=${version%%.*}
 built=${CARGO_TARGET_DIR:-$PWD/target}
-packages=(dunnage dunnage-c dunnage-hooks dunnage-sim-cuda dunnage-sim-nccl dunnage-sim-gdrcopy)
+packages=(dunnage dunnage-c dunnage-hooks dunnage-adopt dunnage-sim-cuda dunnage-sim-nccl dunnage-sim-gdrcopy)
 
 if [[ -n $build ]]; then
     cargo build --locked --profile "${profile/debug/dev}" --target-dir "$built" ${target:+--target "$target"} \
         "${packages[@]/#/--package=}"
 fi
 built+=/${target:+$target/}$profile
-for file in dunnage libdunnage_c.a libdunnage_{c,hooks,sim_{cuda,nccl,gdrcopy}}.so; do
+for file in dunnage libdunnage_c.a libdunnage_{c,hooks,adopt,sim_{cuda,nccl,gdrcopy}}.so; do
     [[ -f $built/$file ]] && continue
     echo "install.sh: $built/$file has not been built. Run with the same options but without --no-build first." >&2
     exit 1
@@ -67,6 +67,7 @@ put 755 "$built/libdunnage_c.so" "lib/libdunnage.so.$version"
 link "libdunnage.so.$version" "lib/libdunnage.so.$major"
 link "libdunnage.so.$major" lib/libdunnage.so
 put 755 "$built/libdunnage_hooks.so" lib/libdunnage_hooks.so
+put 755 "$built/libdunnage_adopt.so" lib/libdunnage_adopt.so
 
 # Cargo's archive exposes all of Rust's runtime, which would clash with any other Rust library in the program.
 # So it becomes one object, of what the exported functions reach, in which only those are global.

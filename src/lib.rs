@@ -62,6 +62,9 @@ mod group;
 
 mod snapshot;
 
+#[doc(hidden)]
+pub mod adopt;
+
 mod doctor;
 
 pub use cache::{Lease, RegistrarStats, RegistrationInfo};

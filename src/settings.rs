@@ -1,6 +1,7 @@
 //! The `DUNNAGE_*` environment variables, all declared here. docs/settings.md has the same table.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use tracing::Level;
 
@@ -16,6 +17,8 @@ macro_rules! settings {
         #[non_exhaustive]
         pub struct Settings {
             $(#[doc = concat!("`", stringify!($variable), "`:")] $(#[$doc])* pub $field: Option<$type>,)*
+            /// `DUNNAGE_REPORT`: where a program under `DUNNAGE_ZERO_COPY` leaves its report. It is taken as it is.
+            pub report: Option<PathBuf>,
         }
 
         impl Settings {
@@ -23,7 +26,8 @@ macro_rules! settings {
             const VARIABLES: &[&str] = &[$(stringify!($variable)),*];
 
             fn read(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-                Ok(Self { $($field: value(stringify!($variable), &lookup, $parse)?,)* })
+                let report = lookup("DUNNAGE_REPORT").filter(|path| !path.is_empty()).map(PathBuf::from);
+                Ok(Self { $($field: value(stringify!($variable), &lookup, $parse)?,)* report })
             }
         }
     };
@@ -44,6 +48,8 @@ settings! {
     DUNNAGE_POOL_CHUNK_BYTES => pool_chunk_bytes: usize = |text| size(text).map(Some),
     /// whether the libfabric override fails where it has no progress-safe route, instead of taking another.
     DUNNAGE_REQUIRE_PROGRESS_SAFE => require_progress_safe: bool = |text| switch(text).map(Some),
+    /// whether the preloaded library serves `cudaMalloc` from pools, and registers or stages NCCL's operands.
+    DUNNAGE_ZERO_COPY => zero_copy: bool = |text| switch(text).map(Some),
     /// what libdunnage writes to standard error. Rust programs install a `tracing` subscriber instead.
     DUNNAGE_LOG => log: Level = level,
 }
@@ -153,6 +159,6 @@ mod tests {
         let rows = include_str!("../docs/settings.md")
             .lines()
             .filter_map(|line| line.strip_prefix("| `")?.split('`').next());
-        assert_eq!(rows.collect::<Vec<_>>(), Settings::VARIABLES);
+        assert_eq!(rows.collect::<Vec<_>>(), [Settings::VARIABLES, &["DUNNAGE_REPORT"]].concat());
     }
 }

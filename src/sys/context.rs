@@ -79,6 +79,12 @@ impl Context {
         Ok(Self::hold(cuda, raw, id, ordinal, Some(Box::new(keeper))))
     }
 
+    /// The same primary context, which now ends when others have released it. Its handle stays valid then, and every
+    /// use checks by its id that it still is the same.
+    pub(crate) fn without_hold(self) -> Self {
+        Self::hold(self.cuda(), self.0.raw, self.0.id, self.0.ordinal, Some(Box::new(())))
+    }
+
     fn hold(cuda: &Arc<dyn Cuda>, raw: RawContext, id: u64, ordinal: i32, keeper: Option<Keeper>) -> Self {
         Self(Arc::new(Held { cuda: cuda.clone(), raw, id, ordinal, ended: AtomicBool::new(false), keeper }))
     }

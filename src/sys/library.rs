@@ -3,6 +3,7 @@
 use std::error::Error as _;
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::Range;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
@@ -39,7 +40,7 @@ impl Shared {
 }
 
 /// The file that holds the code at `address`.
-pub(super) fn file_of(address: usize) -> Option<String> {
+pub(crate) fn file_of(address: usize) -> Option<String> {
     let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: dladdr takes any address and fills `info`, whose file name is then null or a C string.
     unsafe {
@@ -57,38 +58,67 @@ pub(super) fn keep_loaded(address: usize) {
     }
 }
 
-/// The paths of all loaded libraries, those loaded with `RTLD_LOCAL` too.
-pub(super) fn loaded_files() -> Vec<String> {
-    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, files: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid record, and `files` is the vector given below.
+/// Has `function` called when the process exits, before the exit handlers of what was started earlier.
+pub(crate) fn at_exit(function: extern "C" fn()) {
+    // SAFETY: it takes any function. The C library calls it before the library that holds it is unloaded.
+    unsafe { libc::atexit(function) };
+}
+
+/// Shows the path and the record of each loaded library, of those loaded with `RTLD_LOCAL` too.
+fn visit_loaded(mut visitor: &mut dyn FnMut(&CStr, &libc::dl_phdr_info)) {
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, visitor: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid record, and `visitor` is the one given below.
         unsafe {
             if !(*info).dlpi_name.is_null() {
-                let name = CStr::from_ptr((*info).dlpi_name).to_string_lossy().into_owned();
-                (*files.cast::<Vec<String>>()).push(name);
+                (*visitor.cast::<&mut dyn FnMut(&CStr, &libc::dl_phdr_info)>())(
+                    CStr::from_ptr((*info).dlpi_name),
+                    &*info,
+                );
             }
         }
         0
     }
-    let mut files = Vec::<String>::new();
-    // SAFETY: `visit` matches the callback type, and `files` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut files).cast()) };
+    // SAFETY: `visit` matches the callback type, and `visitor` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut visitor).cast()) };
+}
+
+/// The paths of all loaded libraries.
+pub(super) fn loaded_files() -> Vec<String> {
+    let mut files = Vec::new();
+    visit_loaded(&mut |path, _| files.push(path.to_string_lossy().into_owned()));
     files
+}
+
+/// The addresses of the loaded libraries whose files' names begin with `prefix`.
+pub(super) fn code_of(prefix: &str) -> Vec<Range<usize>> {
+    let mut ranges = Vec::new();
+    visit_loaded(&mut |path, info| {
+        if path
+            .to_bytes()
+            .rsplit(|&byte| byte == b'/')
+            .next()
+            .is_some_and(|name| name.starts_with(prefix.as_bytes()))
+        {
+            // SAFETY: the loader's record has this many headers.
+            let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+            ranges.extend(headers.iter().filter(|header| header.p_type == libc::PT_LOAD).map(|header| {
+                let start = (info.dlpi_addr + header.p_vaddr) as usize;
+                start..start + header.p_memsz as usize
+            }));
+        }
+    });
+    ranges
 }
 
 /// Whether this thread is inside a function of a library whose file's name begins with `prefix`.
 pub(crate) fn is_called_from(prefix: &str) -> bool {
-    let mut frames = [std::ptr::null_mut(); 64];
+    let (code, mut frames) = (code_of(prefix), [std::ptr::null_mut(); 64]);
+    if code.is_empty() {
+        return false;
+    }
     // SAFETY: the array has room for as many addresses as are asked for.
     let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };
-    frames[..count as usize].iter().any(|&frame| {
-        // SAFETY: the struct is valid as zeros, dladdr takes any address, and it names a loaded file or none.
-        let path = unsafe {
-            let mut info: libc::Dl_info = std::mem::zeroed();
-            libc::dladdr(frame, &raw mut info);
-            (!info.dli_fname.is_null()).then(|| CStr::from_ptr(info.dli_fname).to_string_lossy())
-        };
-        path.is_some_and(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(prefix)))
-    })
+    frames[..count as usize].iter().any(|&frame| code.iter().any(|code| code.contains(&(frame as usize))))
 }
 
 /// Declares a table of C functions that return `int`. Each is optional, so that a library which lacks one

@@ -22,7 +22,7 @@ pub use cuda::{Cuda, CudaError};
 pub use fork::not_forked;
 pub(crate) use fork::{forked, watch as watch_forks};
 pub use gdrcopy::{GdrApi, GdrError};
-pub(crate) use library::is_called_from;
+pub(crate) use library::{at_exit, file_of, is_called_from};
 pub(crate) use maps::is_private_memory;
 pub use nccl::{NcclApi, NcclError};
 pub use stream::{AsStream, Event, Stream, StreamRef};

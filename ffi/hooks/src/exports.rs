@@ -1,11 +1,12 @@
 //! The driver's and NCCL's own names, for programs that link to them.
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use crate::functions::{Arguments, Function};
-use crate::loader;
-use crate::trampolines::with_caller;
+use crate::functions::Function;
+use crate::offer_abi::Arguments;
+use crate::trampolines::{Hook, enter};
+use crate::{loader, thunks};
 
 /// `CUDA_ERROR_NOT_INITIALIZED` and `ncclInternalError`, for a call when the process has no such function.
 const ABSENT: i32 = 3;
@@ -13,76 +14,89 @@ const ABSENT: i32 = 3;
 /// Where the driver's functions are, once found. A process has one driver, which is then kept loaded.
 static DRIVER: [AtomicUsize; Function::COUNT] = [const { AtomicUsize::new(0) }; Function::COUNT];
 
+/// The places from which NCCL was called, as an open-addressed set. Each is above the slot of the thunk for its target.
+static CALL_SITES: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; 4096];
+
 /// Finds them all at once, so that no later free needs the loader's lock.
 #[cold]
 pub fn find_driver() {
     for function in Function::all().filter(|function| !function.is_nccl()) {
         let target = &DRIVER[usize::from(function.0)];
         if target.load(Acquire) == 0 {
-            target.store(loader::keep(loader::original(function, 0)), Release);
+            target.store(loader::keep(loader::original(function.name(), 0)), Release);
         }
     }
     loader::clear_error();
 }
 
-#[inline]
-unsafe fn call_driver(function: Function, arguments: Arguments) -> i32 {
+#[inline(always)]
+fn in_driver(function: Function) -> usize {
     let target = &DRIVER[usize::from(function.0)];
     if target.load(Acquire) == 0 {
         find_driver();
     }
-    match target.load(Acquire) {
-        0 => ABSENT,
-        // SAFETY: the program called this function by its name, with these arguments.
-        target => unsafe { function.call(target, arguments) },
+    target.load(Acquire)
+}
+
+/// A process may have several copies of NCCL, so each call goes to the one that its caller would have got. Asking the
+/// loader can take a millisecond, so the answer is kept for each call site, and that copy stays loaded.
+fn in_nccl(function: Function, caller: usize) -> usize {
+    let places =
+        || (0..16).map(|step| &CALL_SITES[(caller + usize::from(function.0) + step) % CALL_SITES.len()]);
+    let words = places().map(|place| place.load(Acquire)).take_while(|&word| word != 0);
+    let mut known =
+        words.filter(|word| word / thunks::COUNT == caller).map(|word| thunks::held_in(word % thunks::COUNT));
+    if let Some((_, target)) = known.find(|(held, _)| held.0 == function.0) {
+        return target;
     }
-}
-
-/// A process may have several copies of NCCL, so each call goes to the one that its caller would have got.
-unsafe fn call_nccl(function: Function, comm: usize, detail: usize, caller: usize) -> i32 {
-    match loader::original(function, caller) {
-        0 => ABSENT,
-        // SAFETY: the program called this function by its name, with these arguments.
-        target => unsafe { function.call(target, [comm, detail, 0, 0, 0, 0]) },
+    let target = loader::keep(loader::original(function.name(), caller));
+    if let Some(slot) = (target != 0).then(|| thunks::slot_for(function, target)).flatten() {
+        places()
+            .any(|place| place.compare_exchange(0, caller * thunks::COUNT + slot, AcqRel, Acquire).is_ok());
     }
+    target
 }
 
-macro_rules! function {
-    ($name:ident) => {
-        const { Function::named(stringify!($name).as_bytes()).expect("every export is in the table") }
-    };
-}
+struct Export<const FUNCTION: u8>;
 
-macro_rules! driver_exports {
-    ($($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> i32 {
-            // SAFETY: the contract is that of the driver's function.
-            unsafe { call_driver(function!($name), [a, b, c, d, e, f]) }
+impl<const FUNCTION: u8> Hook for Export<FUNCTION> {
+    #[inline(always)]
+    unsafe fn call(arguments: Arguments, caller: usize) -> i32 {
+        let function = Function(FUNCTION);
+        match if const { Function(FUNCTION).is_nccl() } {
+            in_nccl(function, caller)
+        } else {
+            in_driver(function)
+        } {
+            0 => ABSENT,
+            // SAFETY: the program called this function by its name, with these arguments.
+            target => unsafe { function.call(target, arguments, caller) },
         }
-    )*};
+    }
 }
 
-macro_rules! nccl_exports {
+macro_rules! exports {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         #[unsafe(naked)]
         unsafe extern "C" fn $name() {
-            unsafe extern "C" fn body(comm: usize, detail: usize, caller: usize) -> i32 {
-                // SAFETY: the contract is that of NCCL's function.
-                unsafe { call_nccl(function!($name), comm, detail, caller) }
-            }
-            with_caller!(body)
+            enter!(Export<{ Function::named(stringify!($name).as_bytes()).expect("every export is in the table").0 }>)
         }
     )*};
 }
 
-driver_exports! {
+exports! {
     cuMemFree cuMemFree_v2 cuMemFreeAsync cuMemFreeAsync_ptsz cuMemFreeHost cuMemHostUnregister cuMemUnmap
     cuIpcCloseMemHandle cuMemPoolDestroy cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 cuCtxDestroy
     cuCtxDestroy_v2 cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 cuCtxDetach
     cuMemAlloc_v2 cuMemAllocPitch_v2 cuMemAllocAsync cuMemAllocAsync_ptsz cuMemCreate
     cuGetProcAddress cuGetProcAddress_v2
-}
+    cuMemGetInfo_v2 cuMemGetAddressRange_v2 cuPointerGetAttribute cuPointerGetAttributes cuPointerSetAttribute
 
-nccl_exports! { ncclCommFinalize ncclCommDestroy ncclCommRevoke ncclCommAbort }
+    ncclCommFinalize ncclCommDestroy ncclCommRevoke ncclCommAbort
+    ncclCommRegister ncclCommDeregister ncclCommWindowRegister ncclCommWindowDeregister
+    ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd ncclSend ncclRecv ncclBcast
+    ncclAllReduce ncclBroadcast ncclReduce ncclAllGather ncclReduceScatter ncclAlltoAll ncclGather ncclScatter
+    ncclAllReduceConfig ncclBroadcastConfig ncclReduceConfig ncclAllGatherConfig ncclReduceScatterConfig
+    ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig
+}

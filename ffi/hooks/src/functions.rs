@@ -3,13 +3,8 @@
 use std::ffi::{CStr, c_char};
 
 use crate::abi::{Kind, OUT_OF_MEMORY, location_in};
-use crate::{subscribers, thunks};
-
-/// The registers that hold a call's integer arguments. No hooked function has more, and passing on ones that a
-/// function does not have is harmless on both processors.
-pub type Arguments = [usize; 6];
-
-type Target = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> i32;
+use crate::offer_abi::{Arguments, Offer, invoke};
+use crate::{adopter, loader, subscribers, thunks};
 
 /// `CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM`.
 const PER_THREAD: usize = 2;
@@ -25,12 +20,14 @@ enum Role {
     Create,
     /// `cuGetProcAddress(name, &function, version, flags, ...)`.
     Fetch,
+    /// It is hooked only for the adopter, which is offered the calls of every role.
+    Pass,
 }
 
-const ALL: [(&CStr, Role); 27] = {
+const ALL: &[(&CStr, Role)] = {
     use Kind::*;
     use Role::*;
-    [
+    &[
         // Its address has only 32 bits, so it names nothing.
         (c"cuMemFree", Tell(Release)),
         (c"cuMemFree_v2", Tell(Free)),
@@ -55,10 +52,41 @@ const ALL: [(&CStr, Role); 27] = {
         (c"cuMemCreate", Create),
         (c"cuGetProcAddress", Fetch),
         (c"cuGetProcAddress_v2", Fetch),
+        (c"cuMemGetInfo_v2", Pass),
+        (c"cuMemGetAddressRange_v2", Pass),
+        (c"cuPointerGetAttribute", Pass),
+        (c"cuPointerGetAttributes", Pass),
+        (c"cuPointerSetAttribute", Pass),
         (c"ncclCommFinalize", Tell(CommEnd)),
         (c"ncclCommDestroy", Tell(CommEnd)),
         (c"ncclCommRevoke", Tell(CommAbort)),
         (c"ncclCommAbort", Tell(CommAbort)),
+        (c"ncclCommRegister", Pass),
+        (c"ncclCommDeregister", Pass),
+        (c"ncclCommWindowRegister", Pass),
+        (c"ncclCommWindowDeregister", Pass),
+        (c"ncclGroupStart", Pass),
+        (c"ncclGroupEnd", Pass),
+        (c"ncclGroupSimulateEnd", Pass),
+        (c"ncclSend", Pass),
+        (c"ncclRecv", Pass),
+        (c"ncclBcast", Pass),
+        (c"ncclAllReduce", Pass),
+        (c"ncclBroadcast", Pass),
+        (c"ncclReduce", Pass),
+        (c"ncclAllGather", Pass),
+        (c"ncclReduceScatter", Pass),
+        (c"ncclAlltoAll", Pass),
+        (c"ncclGather", Pass),
+        (c"ncclScatter", Pass),
+        (c"ncclAllReduceConfig", Pass),
+        (c"ncclBroadcastConfig", Pass),
+        (c"ncclReduceConfig", Pass),
+        (c"ncclAllGatherConfig", Pass),
+        (c"ncclReduceScatterConfig", Pass),
+        (c"ncclAlltoAllConfig", Pass),
+        (c"ncclGatherConfig", Pass),
+        (c"ncclScatterConfig", Pass),
     ]
 };
 
@@ -97,6 +125,8 @@ impl Function {
             b"cuMemAlloc" if version >= 3020 => b"cuMemAlloc_v2",
             b"cuMemAllocPitch" if version >= 3020 => b"cuMemAllocPitch_v2",
             b"cuMemAllocAsync" if flags & PER_THREAD != 0 => b"cuMemAllocAsync_ptsz",
+            b"cuMemGetInfo" if version >= 3020 => b"cuMemGetInfo_v2",
+            b"cuMemGetAddressRange" if version >= 3020 => b"cuMemGetAddressRange_v2",
             _ => name,
         })
     }
@@ -105,8 +135,13 @@ impl Function {
         ALL[usize::from(self.0)].0
     }
 
-    pub fn is_nccl(self) -> bool {
-        self.name().to_bytes().starts_with(b"nccl")
+    pub const fn is_nccl(self) -> bool {
+        matches!(ALL[self.0 as usize].0.to_bytes(), [b'n', b'c', b'c', b'l', ..])
+    }
+
+    /// Whether anyone may want to hear of its calls.
+    pub fn is_wanted(self) -> bool {
+        !matches!(ALL[usize::from(self.0)].1, Role::Pass) || adopter::answer(self).is_some()
     }
 
     /// Calls `target` and returns its result.
@@ -114,11 +149,17 @@ impl Function {
     /// # Safety
     /// `target` is this function, and `arguments` are valid for it.
     #[inline]
-    pub unsafe fn call(self, target: usize, arguments: Arguments) -> i32 {
-        let [a, b, c, d, e, f] = arguments;
+    pub unsafe fn call(self, target: usize, arguments: Arguments, caller: usize) -> i32 {
+        let ([a, b, c, d, ..], answer) = (arguments, adopter::answer(self));
         // SAFETY: the caller vouches for both.
-        let call = move || unsafe { std::mem::transmute::<usize, Target>(target)(a, b, c, d, e, f) };
+        let call = move || unsafe {
+            match answer {
+                None => invoke(target, arguments),
+                Some(answer) => answer(&Offer { arguments, target, caller, find: loader::find }),
+            }
+        };
         match ALL[usize::from(self.0)].1 {
+            Role::Pass => call(),
             Role::Tell(kind) => subscribers::around(kind, a, b, call),
             Role::Allocate { may_wait } => match call() {
                 OUT_OF_MEMORY => subscribers::retry(0, may_wait, &{ call }),

@@ -1,5 +1,5 @@
 //! `libdunnage_hooks.so`: preloaded, it tells every copy of dunnage in the process of the calls that free, and of
-//! the allocations that run out of memory.
+//! the allocations that run out of memory. If a setting asks for it, it also offers calls to the [adopter].
 //!
 //! A program reaches the driver in three ways. It links to a function, and gets one of our [exports]; or it asks
 //! `dlsym` or `cuGetProcAddress`, as the CUDA runtime does, and gets one of our [thunks] for the address that those
@@ -17,9 +17,12 @@ compile_error!("the hooks library needs Linux with glibc, on x86-64 or aarch64")
 
 #[path = "../../../src/sys/frees/abi.rs"]
 mod abi;
+mod adopter;
 mod exports;
 mod functions;
 mod loader;
+#[path = "../../../src/sys/frees/offer_abi.rs"]
+mod offer_abi;
 mod subscribers;
 mod thunks;
 mod trampolines;

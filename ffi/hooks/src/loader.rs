@@ -72,22 +72,53 @@ pub fn clear_error() {
     unsafe { libc::dlerror() };
 }
 
+/// A function of a library that is loaded, unless it is ours.
+fn within(file: *const c_char, name: &CStr) -> Option<usize> {
+    let handle = open_loaded(file)?;
+    let found = look_up(handle, name);
+    // SAFETY: this undoes our own open, and whoever loaded the library still has it.
+    unsafe { libc::dlclose(handle) };
+    (found != 0 && !is_ours(found)).then_some(found)
+}
+
+fn within_library_at(address: usize, name: &CStr) -> Option<usize> {
+    within(library_at(address)?.dli_fname, name)
+}
+
+fn within_usual(name: &CStr) -> Option<usize> {
+    within(
+        if name.to_bytes().starts_with(b"nccl") { c"libnccl.so.2" } else { c"libcuda.so.1" }.as_ptr(),
+        name,
+    )
+}
+
 /// The function that code at `caller` would reach without us, or zero: the next in the global scope, or one in a
 /// library that was loaded with `RTLD_LOCAL`.
-pub fn original(function: Function, caller: usize) -> usize {
-    let within = |file: *const c_char| {
-        let handle = open_loaded(file)?;
-        let found = look_up(handle, function.name());
-        // SAFETY: this undoes our own open, and whoever loaded the library still has it.
-        unsafe { libc::dlclose(handle) };
-        (found != 0 && !is_ours(found)).then_some(found)
-    };
-    let usual = if function.is_nccl() { c"libnccl.so.2" } else { c"libcuda.so.1" };
-    Some(look_up(RTLD_NEXT, function.name()))
+pub fn original(name: &CStr, caller: usize) -> usize {
+    Some(look_up(RTLD_NEXT, name))
         .filter(|&found| found != 0)
-        .or_else(|| within(library_at(caller)?.dli_fname))
-        .or_else(|| within(usual.as_ptr()))
+        .or_else(|| within_library_at(caller, name))
+        .or_else(|| within_usual(name))
         .unwrap_or(0)
+}
+
+/// An [offer](crate::offer_abi::Offer)'s `find`.
+///
+/// # Safety
+/// `name` is a C string.
+pub unsafe extern "C" fn find(near: usize, name: *const c_char) -> usize {
+    // SAFETY: the caller vouches for it.
+    let name = unsafe { CStr::from_ptr(name) };
+    let found = within_library_at(near, name).or_else(|| within_usual(name)).map_or(0, keep);
+    clear_error();
+    found
+}
+
+/// Loads a library for good, and finds a function in it. `$ORIGIN` in its path is our own folder.
+pub fn beside_us(path: &CStr, name: &CStr) -> Option<usize> {
+    // SAFETY: the path is a C string, and the library is ours, which has no initialiser.
+    let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
+    (!handle.is_null()).then(|| look_up(handle, name)).filter(|&found| found != 0)
 }
 
 /// Whether a program that links to `name` gets the driver's, NCCL's or glibc's function without passing ours.
@@ -122,7 +153,7 @@ unsafe extern "C" fn hooked_dlsym(handle: *mut c_void, name: *const c_char, call
     let (name, found) = unsafe { (CStr::from_ptr(name), next_dlsym()(handle, name)) };
     match Function::named(name.to_bytes()) {
         // A program that probes for CUDA or NCCL must not find them in us. This sets the error for `dlerror` too.
-        Some(function) if is_ours(found) && original(function, caller) == 0 => look_up(RTLD_NEXT, name),
+        Some(_) if is_ours(found) && original(name, caller) == 0 => look_up(RTLD_NEXT, name),
         Some(function) => thunks::wrap(function, found),
         None => found,
     }

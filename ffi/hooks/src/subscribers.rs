@@ -83,7 +83,10 @@ unsafe extern "C" fn dunnage_hooks_subscribe_v1(subscriber: *mut Subscriber) -> 
 /// Linking to this library, or loading it late, leaves the driver's, NCCL's or libc's function in front of ours.
 #[unsafe(no_mangle)]
 extern "C" fn dunnage_hooks_gap_v1() -> *const c_char {
-    let shadowed =
-        Function::all().map(Function::name).chain([c"dlsym"]).find(|name| loader::is_behind_original(name));
+    let shadowed = Function::all()
+        .filter(|function| function.is_wanted())
+        .map(Function::name)
+        .chain([c"dlsym"])
+        .find(|name| loader::is_behind_original(name));
     shadowed.or_else(|| thunks::missed().map(Function::name)).map_or(null(), |name| name.as_ptr())
 }

@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use crate::functions::Function;
 use crate::loader;
+use crate::offer_abi::Arguments;
+use crate::trampolines::{Hook, enter};
 
-type Thunk = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> i32;
+type Thunk = unsafe extern "C" fn();
 
-const COUNT: usize = 128;
+pub const COUNT: usize = 256;
 const FUNCTION_SHIFT: u32 = 56;
 
 /// For each thunk that is in use, its target with its function in the top byte. They are never given back.
@@ -16,54 +18,59 @@ static SLOTS: [AtomicUsize; COUNT] = [const { AtomicUsize::new(0) }; COUNT];
 /// A function for which no thunk was left.
 static MISSED: AtomicU8 = AtomicU8::new(u8::MAX);
 
-#[inline(never)]
-unsafe extern "C" fn call(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, slot: usize) -> i32 {
+/// The function and the target in a slot that is in use.
+pub fn held_in(slot: usize) -> (Function, usize) {
     let word = SLOTS[slot].load(Acquire);
+    (Function((word >> FUNCTION_SHIFT) as u8), word % (1 << FUNCTION_SHIFT))
+}
+
+/// The slot that holds these, unless none is left.
+pub fn slot_for(function: Function, target: usize) -> Option<usize> {
+    let word = usize::from(function.0) << FUNCTION_SHIFT | target;
+    SLOTS.iter().position(|slot| {
+        slot.compare_exchange(0, word, AcqRel, Acquire).err().is_none_or(|other| other == word)
+    })
+}
+
+#[inline(never)]
+unsafe fn call(arguments: &Arguments, caller: usize, slot: usize) -> i32 {
+    let (function, target) = held_in(slot);
     // SAFETY: the program calls this thunk as the function that it looked up, whose address is in the slot.
-    unsafe { Function((word >> FUNCTION_SHIFT) as u8).call(word % (1 << FUNCTION_SHIFT), [a, b, c, d, e, f]) }
+    unsafe { function.call(target, *arguments, caller) }
 }
 
-unsafe extern "C" fn thunk<const ROW: usize, const COLUMN: usize>(
-    a: usize,
-    b: usize,
-    c: usize,
-    d: usize,
-    e: usize,
-    f: usize,
-) -> i32 {
-    // SAFETY: a thunk is handed out only once its slot is filled.
-    unsafe { call(a, b, c, d, e, f, ROW * 8 + COLUMN) }
+struct Slot<const ROW: usize, const COLUMN: usize>;
+
+impl<const ROW: usize, const COLUMN: usize> Hook for Slot<ROW, COLUMN> {
+    #[inline(always)]
+    unsafe fn call(arguments: Arguments, caller: usize) -> i32 {
+        // SAFETY: a thunk is handed out only once its slot is filled.
+        unsafe { call(&arguments, caller, ROW * 16 + COLUMN) }
+    }
 }
 
-const fn row<const R: usize>() -> [Thunk; 8] {
-    [
-        thunk::<R, 0>,
-        thunk::<R, 1>,
-        thunk::<R, 2>,
-        thunk::<R, 3>,
-        thunk::<R, 4>,
-        thunk::<R, 5>,
-        thunk::<R, 6>,
-        thunk::<R, 7>,
-    ]
+#[unsafe(naked)]
+unsafe extern "C" fn thunk<const ROW: usize, const COLUMN: usize>() {
+    enter!(Slot<ROW, COLUMN>)
 }
 
-#[rustfmt::skip]
-static THUNKS: [[Thunk; 8]; COUNT / 8] = [
-    row::<0>(), row::<1>(), row::<2>(), row::<3>(), row::<4>(), row::<5>(), row::<6>(), row::<7>(),
-    row::<8>(), row::<9>(), row::<10>(), row::<11>(), row::<12>(), row::<13>(), row::<14>(), row::<15>(),
-];
+macro_rules! square {
+    ($($index:literal)*) => {{
+        const fn row<const ROW: usize>() -> [Thunk; 16] {
+            [$(thunk::<ROW, $index>),*]
+        }
+        [$(row::<$index>()),*]
+    }};
+}
+
+static THUNKS: [[Thunk; 16]; COUNT / 16] = square!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
 
 /// What to hand out for `address`, where `function` was found.
 pub fn wrap(function: Function, address: usize) -> usize {
-    if address == 0 || loader::is_ours(address) {
+    if address == 0 || !function.is_wanted() || loader::is_ours(address) {
         return address;
     }
-    let word = usize::from(function.0) << FUNCTION_SHIFT | address;
-    let claim = |slot: &AtomicUsize| {
-        slot.compare_exchange(0, word, AcqRel, Acquire).err().is_none_or(|other| other == word)
-    };
-    match SLOTS.iter().position(claim) {
+    match slot_for(function, address) {
         Some(slot) => THUNKS.as_flattened()[slot] as usize,
         None => {
             MISSED.store(function.0, Relaxed);

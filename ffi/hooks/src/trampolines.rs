@@ -7,24 +7,51 @@
 use std::arch::naked_asm;
 
 use crate::loader::route;
+use crate::offer_abi::Arguments;
 
-/// The body of a naked function that jumps to `$target` with its return address as the third argument.
+/// What a hooked function does.
+pub trait Hook {
+    /// # Safety
+    /// The arguments are valid for that function.
+    unsafe fn call(arguments: Arguments, caller: usize) -> i32;
+}
+
+/// Where [`enter`] jumps to. No hooked function takes a floating-point argument, so the first such register is free to
+/// carry the return address.
+#[allow(clippy::too_many_arguments, reason = "these are the hooked function's")]
+pub unsafe extern "C" fn entered<H: Hook>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+    g: usize,
+    h: usize,
+    i: usize,
+    caller: f64,
+) -> i32 {
+    // SAFETY: they are what the program passed.
+    unsafe { H::call([a, b, c, d, e, f, g, h, i], caller.to_bits() as usize) }
+}
+
+/// The body of a naked function that is this hook.
 #[cfg(target_arch = "x86_64")]
-macro_rules! with_caller {
-    ($target:ident) => {
-        std::arch::naked_asm!("endbr64", "mov rdx, [rsp]", "jmp {}", sym $target)
+macro_rules! enter {
+    ($hook:ty) => {
+        std::arch::naked_asm!("endbr64", "movq xmm0, qword ptr [rsp]", "jmp {}", sym crate::trampolines::entered::<$hook>)
     };
 }
 
-/// The body of a naked function that jumps to `$target` with its return address as the third argument.
+/// The body of a naked function that is this hook.
 #[cfg(target_arch = "aarch64")]
-macro_rules! with_caller {
-    ($target:ident) => {
-        std::arch::naked_asm!("hint #34", "mov x2, x30", "b {}", sym $target)
+macro_rules! enter {
+    ($hook:ty) => {
+        std::arch::naked_asm!("hint #34", "fmov d0, x30", "b {}", sym crate::trampolines::entered::<$hook>)
     };
 }
 
-pub(crate) use with_caller;
+pub(crate) use enter;
 
 #[cfg(target_arch = "x86_64")]
 #[unsafe(no_mangle)]

@@ -3,8 +3,10 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use dunnage::Settings;
 
 const LIBRARY: &str = "libdunnage_hooks.so";
 
@@ -14,6 +16,12 @@ pub struct Arguments {
     /// The hooks library, if it is not installed with this command
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
+    /// Serve cudaMalloc from pools, and register or stage NCCL's operands. Give it to all ranks or to none
+    #[arg(long)]
+    zero_copy: bool,
+    /// At exit, write a page of what was served, registered and staged. A rank's number goes before the extension
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -52,8 +60,43 @@ fn preload(ours: &[u8], given: &[u8]) -> Vec<u8> {
     [sanitizers, vec![ours], rest].concat().join(&b':')
 }
 
+/// A report is written as the program ends, which is too late to hear that it cannot be. The path is made absolute, as
+/// the program may change its folder.
+fn writable(report: &Path) -> Result<PathBuf, String> {
+    let checked = std::path::absolute(report).and_then(|path| match path.parent() {
+        Some(folder) if !path.is_dir() && !path.as_os_str().as_bytes().ends_with(b"/") => {
+            tempfile::tempfile_in(folder).map_err(|error| error.kind().into()).map(|_| path.clone())
+        }
+        _ => Err(std::io::ErrorKind::IsADirectory.into()),
+    });
+    checked.map_err(|error| {
+        format!(
+            "cannot write the report {}: {error}. Name a file in a folder that you can write to.",
+            report.display()
+        )
+    })
+}
+
+/// The settings that the flags stand for.
+fn settings(arguments: &Arguments) -> Result<Vec<(&'static str, OsString)>, String> {
+    let mut settings = Vec::new();
+    if arguments.zero_copy {
+        settings.push(("DUNNAGE_ZERO_COPY", "on".into()));
+    }
+    if let Some(report) = &arguments.report {
+        if !arguments.zero_copy
+            && Settings::from_env().map_err(|error| error.to_string())?.zero_copy != Some(true)
+        {
+            return Err("--report tells what --zero-copy did. Add that flag.".into());
+        }
+        settings.push(("DUNNAGE_REPORT", writable(report)?.into()));
+    }
+    Ok(settings)
+}
+
 /// It replaces this process, so the launcher's signals, descriptors and exit status are the program's.
 pub fn run(arguments: Arguments) -> Result<(), String> {
+    let settings = settings(&arguments)?;
     let library = arguments.library.map_or_else(installed, Ok)?;
     let library = library.canonicalize().map_err(|error| format!("{}: {error}", library.display()))?;
     let ours = library.as_os_str().as_bytes();
@@ -66,7 +109,8 @@ pub fn run(arguments: Arguments) -> Result<(), String> {
     }
     let preload = preload(ours, std::env::var_os("LD_PRELOAD").unwrap_or_default().as_bytes());
     let (program, rest) = arguments.command.split_first().expect("the parser requires a program");
-    let error = Command::new(program).args(rest).env("LD_PRELOAD", OsStr::from_bytes(&preload)).exec();
+    let error =
+        Command::new(program).args(rest).envs(settings).env("LD_PRELOAD", OsStr::from_bytes(&preload)).exec();
     Err(format!("cannot run {}: {error}", program.display()))
 }
 

@@ -35,10 +35,17 @@ impl Loaded {
             remedy: "Install the NVIDIA driver, or give the container access to the GPU. Without a GPU, use the simulator: \
                      `dunnage::sim` in Rust, or PREFIX/lib/dunnage/sim on LD_LIBRARY_PATH.",
         })?;
+        // SAFETY: the symbols come from the driver, which is never unloaded.
+        unsafe { Self::resolve(&|name| library.symbol(name)) }
+    }
+
+    /// # Safety
+    /// `resolve` returns null or the driver's function of that name, which stays loaded.
+    pub(in crate::sys) unsafe fn resolve(resolve: &dyn Fn(&str) -> *mut c_void) -> Result<Self> {
         let driver = Self {
-            // SAFETY: the symbols come from the driver, which is never unloaded.
-            table: unsafe { Table::resolve(&|name| library.symbol(name)) },
-            simulated: !library.symbol("dunnage_sim_stand_in").is_null(),
+            // SAFETY: the caller's promise is the table's.
+            table: unsafe { Table::resolve(resolve) },
+            simulated: !resolve("dunnage_sim_stand_in").is_null(),
         };
         call!(driver.cuInit(0)).map_err(|error| match error.code {
             CudaError::STUB_LIBRARY => Error::StubDriver,

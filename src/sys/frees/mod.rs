@@ -1,6 +1,8 @@
 //! Hearing of the calls that end memory, contexts and communicators, while they are made.
 
 mod abi;
+mod offer;
+mod offer_abi;
 pub(crate) mod preload;
 
 use std::fmt;
@@ -10,6 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 pub(crate) use abi::Kind;
 pub(super) use abi::{OUT_OF_MEMORY, location_in};
+pub use offer_abi::{Answer, Offer};
 use serde::Serialize;
 
 use super::cuda::{CudaResult, Location};

@@ -46,6 +46,11 @@ exports! { |cuda, null|
         put_optional(free, info.0).and(put_optional(total, info.1))
     }
     fn cuMemAlloc_v2(out: *mut usize, bytes: usize) { put(out, || cuda.alloc(bytes)) }
+    fn cuMemAllocPitch_v2(out: *mut usize, pitch: *mut usize, width: usize, height: usize, element_bytes: u32) {
+        valid(matches!(element_bytes, 4 | 8 | 16))?;
+        let row = width.checked_next_multiple_of(512).unwrap_or(usize::MAX);
+        put(pitch, || Ok(row)).and_then(|()| put(out, || cuda.alloc(row.saturating_mul(height))))
+    }
     fn cuMemAllocManaged(out: *mut usize, bytes: usize, flags: u32) { put(out, || cuda.alloc_managed(bytes)) }
     fn cuMemFree_v2(address: usize) { cuda.free(address) }
     fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: *mut usize, bytes: usize, stream: RawStream) {

@@ -1,5 +1,6 @@
 //! `dunnage report`.
 
+mod adoption;
 mod files;
 mod layout;
 mod page;
@@ -8,6 +9,7 @@ mod text;
 use std::path::PathBuf;
 
 use dunnage::Snapshot;
+use dunnage::adopt::Summary;
 
 /// Draw a snapshot as one HTML page: chunks, buffers, labels, registrations and fallbacks
 #[derive(clap::Args)]
@@ -25,7 +27,10 @@ pub fn run(Arguments { snapshot: input, output }: Arguments) -> Result<(), Strin
     let about_input = |message: String| format!("{}: {message}", name.display());
     let (json, source) = files::read(&input).map_err(about_input)?;
     let snapshot = Snapshot::from_json(&json).map_err(|error| about_input(error.to_string()))?;
-    let page = page::render(&snapshot, &name.file_name().unwrap_or_default().to_string_lossy());
+    let summary = Summary::in_snapshot(&json).map_err(|error| about_input(error.to_string()))?;
+    let file = name.file_name().unwrap_or_default().to_string_lossy();
+    let page =
+        page::render(&snapshot, summary.as_ref(), summary.as_ref().map_or(&file, |summary| &summary.title));
     let output = output.unwrap_or_else(|| files::default_output(&input));
     files::write(&output, &page, &source).map_err(|error| {
         format!("cannot write {}: {error}. Choose another place with --output.", output.display())

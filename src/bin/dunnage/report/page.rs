@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use dunnage::adopt::Summary;
 use dunnage::{
     Backing, BufferInfo, HandleTypes, Origin, PoolInfo, PoolSnapshot, RegionSnapshot, RegistrationInfo,
     Snapshot,
@@ -27,7 +28,7 @@ fn size(bytes: usize) -> String {
     text::size(bytes as u128)
 }
 
-pub fn render(snapshot: &Snapshot, file: &str) -> String {
+pub fn render(snapshot: &Snapshot, summary: Option<&Summary>, file: &str) -> String {
     let labels = layout::labels(snapshot.pools.iter().flat_map(|pool| &pool.buffers));
     let pools = Largest::of(&snapshot.pools, POOLS, |pool| reserved(pool));
     let fallbacks = fallbacks(snapshot);
@@ -61,6 +62,7 @@ pub fn render(snapshot: &Snapshot, file: &str) -> String {
                     h1 { (text::name(file)) }
                     @if snapshot.simulated { p.notice { "From the simulator, not a GPU." } }
                 }
+                @if let Some(summary) = summary { (super::adoption::section(summary)) }
                 (overview(snapshot, fallbacks.len()))
                 (fallback_section(&fallbacks))
                 (page.map_heading(&labels, snapshot.pools.is_empty()))
@@ -121,7 +123,7 @@ fn left_out<T>(list: &Largest<T>, noun: &str) -> Markup {
 }
 
 /// The first column is text, as is each whose heading begins with `<`. The others are numbers.
-fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<Markup>>) -> Markup {
+pub(super) fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<Markup>>) -> Markup {
     let class = |column: usize| (column > 0 && !headings[column].starts_with('<')).then_some("n");
     html! {
         div.scroll { table {
@@ -139,7 +141,7 @@ fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<Markup>>) -> Mark
     }
 }
 
-fn plain(text: impl AsRef<str>) -> Markup {
+pub(super) fn plain(text: impl AsRef<str>) -> Markup {
     html! { (text.as_ref()) }
 }
 
@@ -147,7 +149,7 @@ fn hex(number: usize) -> Markup {
     html! { code { (format!("{number:#x}")) } }
 }
 
-fn figures(class: &str, figures: &[(&str, String)]) -> Markup {
+pub(super) fn figures(class: &str, figures: &[(&str, String)]) -> Markup {
     html! { dl class=(class) { @for (name, value) in figures { div { dt { (name) } dd { (value) } } } } }
 }
 

@@ -1,0 +1,190 @@
+//! What becomes of an operation's operands.
+//!
+//! NCCL hangs if one side of a transfer uses a record and the other does not, and a rank cannot know what memory its
+//! peers have. So every operand is registered, or staged through a buffer that is.
+//!
+//! All-reduce is different. NCCL uses its records only if it is out of place, which each rank decides for itself. So a
+//! result that is out of place is written through an address that has no record, and all ranks act as if in place.
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+
+use super::communicator::Communicator;
+use crate::sys::Capture;
+use crate::sys::nccl::{Operation, Verb};
+use crate::{Buffer, MemoryKind, Origin, Result, StreamRef};
+
+/// What became of an operand, and why.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fate {
+    /// Ours, or else another allocator's.
+    Registered {
+        is_served: bool,
+    },
+    /// The program has registered it, or put it in a window.
+    Claimed,
+    Staged(&'static str),
+    LeftAlone(&'static str),
+}
+
+const OUT_OF_PLACE: Fate =
+    Fate::LeftAlone("out of place, its records would hang it if another rank were in place");
+
+/// A copy in the order of the operation's stream.
+pub(super) struct Copy {
+    pub(super) to: usize,
+    pub(super) from: usize,
+    pub(super) bytes: usize,
+}
+
+/// An operation as NCCL is to get it, and what must happen around it.
+pub(super) struct Plan {
+    pub(super) operation: Operation,
+    pub(super) before: Option<Copy>,
+    pub(super) after: Option<Copy>,
+    stages: Vec<Buffer<u8>>,
+    /// Each with the operand's bytes.
+    pub(super) fates: Vec<(Fate, usize)>,
+}
+
+impl Plan {
+    fn unchanged(operation: Operation) -> Self {
+        Self { operation, before: None, after: None, stages: Vec::new(), fates: Vec::new() }
+    }
+
+    /// Registers and allocates what `operation` needs, and queues nothing. The caller holds the communicator's lock.
+    pub(super) fn new(
+        communicator: &Communicator,
+        operation: Operation,
+        stream: StreamRef<'_>,
+    ) -> Result<Self> {
+        let mut planner = Planner { communicator, stream, plan: Self::unchanged(operation) };
+        // NCCL refuses an operation that has no such ranges, and moves nothing for an empty one.
+        let Some([from, to]) = ranges(&operation, communicator).filter(|_| operation.count > 0) else {
+            return Ok(planner.plan);
+        };
+        match planner.operation(from, to) {
+            Ok(()) => Ok(planner.plan),
+            Err(error) => planner.plan.free_stages(stream).and(Err(error)),
+        }
+    }
+
+    pub(super) fn has_copies(&self) -> bool {
+        self.before.is_some() || self.has_stages()
+    }
+
+    pub(super) fn has_stages(&self) -> bool {
+        !self.stages.is_empty()
+    }
+
+    /// Frees them in the stream's order.
+    pub(super) fn free_stages(self, stream: StreamRef<'_>) -> Result<()> {
+        let outcomes: Vec<_> = self.stages.into_iter().map(|stage| stage.free_on(stream)).collect();
+        outcomes.into_iter().collect()
+    }
+}
+
+/// What this rank reads and writes.
+fn ranges(operation: &Operation, communicator: &Communicator) -> Option<[Range<usize>; 2]> {
+    let [read, written] = operation.extents(communicator.rank, communicator.ranks)?;
+    let range =
+        |start: usize, bytes: usize| (start != 0 || bytes == 0).then_some(start..start.checked_add(bytes)?);
+    Some([range(operation.from, read)?, range(operation.to, written)?])
+}
+
+struct Planner<'a> {
+    communicator: &'a Communicator,
+    stream: StreamRef<'a>,
+    plan: Plan,
+}
+
+impl Planner<'_> {
+    fn operation(&mut self, from: Range<usize>, to: Range<usize>) -> Result<()> {
+        let Operation { verb, peer, .. } = self.plan.operation;
+        if matches!(verb, Verb::Send | Verb::Recv) && peer == self.communicator.rank {
+            self.plan.fates.push((Fate::LeftAlone("the rank is its own peer"), from.len() + to.len()));
+            return Ok(());
+        }
+        if verb == Verb::AllReduce && from != to && self.judge(&to)? != Fate::Claimed {
+            return self.all_reduce_out_of_place(from, to);
+        }
+        let (source, target) = if from.start < to.end && to.start < from.end {
+            // In place, one operand lies inside the other, and NCCL must go on seeing that.
+            let both = from.start.min(to.start)..from.end.max(to.end);
+            let start = self.cover(&both)?;
+            (start + (from.start - both.start), start + (to.start - both.start))
+        } else {
+            (self.cover(&from)?, self.cover(&to)?)
+        };
+        let copy = |to, from, bytes| (to != from && bytes > 0).then_some(Copy { to, from, bytes });
+        self.plan.before = copy(source, from.start, from.len());
+        // In place, the root of a broadcast or a scatter writes nothing, and the program may be reading its buffer.
+        let is_written = !matches!(verb, Verb::Broadcast | Verb::Scatter) || !from.contains(&to.start);
+        self.plan.after = copy(to.start, target, to.len()).filter(|_| is_written);
+        // Across nodes NCCL wants a record of a broadcast's send buffer on all ranks, though only the root's is read.
+        self.plan.operation.from = if verb == Verb::Broadcast && from.is_empty() { target } else { source };
+        self.plan.operation.to = target;
+        Ok(())
+    }
+
+    fn all_reduce_out_of_place(&mut self, from: Range<usize>, to: Range<usize>) -> Result<()> {
+        let home = &self.communicator.home;
+        if self.stream.capture(home.context())? != Capture::None {
+            // In a capture NCCL registers any address by itself, so the operation has to be in place.
+            self.operation(to.clone(), to)?;
+            self.plan.before = Some(Copy { to: self.plan.operation.to, from: from.start, bytes: from.len() });
+            return Ok(());
+        }
+        if let Fate::Registered { .. } = self.judge(&to)? {
+            let alias = home.aliases.acquire(to.start, to.len())?;
+            self.plan.operation.to = alias.handle() + (to.start - alias.base());
+        }
+        self.plan.fates.push((OUT_OF_PLACE, from.len() + to.len()));
+        Ok(())
+    }
+
+    /// Gives the registered address that NCCL is to use for an operand.
+    fn cover(&mut self, operand: &Range<usize>) -> Result<usize> {
+        if operand.is_empty() {
+            return Ok(operand.start);
+        }
+        let (Communicator { registrar, home, .. }, fate) = (self.communicator, self.judge(operand)?);
+        self.plan.fates.push((fate, operand.len()));
+        let start = match fate {
+            Fate::Claimed => return Ok(operand.start),
+            Fate::Staged(_) => {
+                let stage = home.stages.alloc_on::<u8>(operand.len(), self.stream)?;
+                let start = stage.address();
+                self.plan.stages.push(stage);
+                start
+            }
+            _ => operand.start,
+        };
+        // NCCL's registrations are never evicted, so this one lasts as long as the memory.
+        registrar.acquire(start, operand.len()).map(|_| start)
+    }
+
+    /// What would become of an operand.
+    fn judge(&self, operand: &Range<usize>) -> Result<Fate> {
+        let Communicator { registrar, home, .. } = self.communicator;
+        let region = registrar.runtime().classify(operand.start)?;
+        Ok(Fate::Staged(match region.kind {
+            MemoryKind::Host | MemoryKind::PinnedHost | MemoryKind::HostVmm => "it is host memory",
+            MemoryKind::Managed => "it is managed memory",
+            MemoryKind::AsyncPool => "it is from cudaMallocAsync",
+            MemoryKind::Device if region.handles.legacy_ipc => "it is cudaMalloc memory that was not served",
+            MemoryKind::Device => "it is a __device__ variable, a graph's memory or an IPC import",
+            MemoryKind::Vmm if region.device != Some(home.context().ordinal() as u32) => {
+                "it is on another device"
+            }
+            MemoryKind::Vmm if !region.handles.fd || home.handles.fabric && !region.handles.fabric => {
+                "it is VMM memory without the handle types that NCCL shares"
+            }
+            MemoryKind::Vmm if region.origin == Origin::Foreign && self.communicator.is_claimed(operand) => {
+                return Ok(Fate::Claimed);
+            }
+            MemoryKind::Vmm if operand.end > region.range().end => "it spans several physical handles",
+            MemoryKind::Vmm => return Ok(Fate::Registered { is_served: region.origin == Origin::Owned }),
+        }))
+    }
+}
