@@ -1,5 +1,7 @@
 //! What a machine gives, each thing found by trying it.
 
+mod mpi;
+
 use std::fmt;
 use std::os::fd::AsFd;
 
@@ -23,7 +25,7 @@ type Trial = fn(&Device) -> Result<String>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `driver`, `nccl`, `settings`, `device`, `vmm`, `fd`, `fabric`, `rdma`, `dma_buf`, `host_numa`, `gdrcopy` or
+    /// `driver`, `nccl`, `settings`, `mpi`, `device`, `vmm`, `fd`, `fabric`, `rdma`, `dma_buf`, `host_numa`, `gdrcopy` or
     /// `hooks`.
     pub name: &'static str,
     /// The device that it was tried on, if it is about one.
@@ -77,6 +79,10 @@ impl Diagnosis {
         let settings = Settings::from_env().map(|_| "every DUNNAGE_* variable is valid or unset".into());
         diagnosis.note("settings", None, settings);
         if let Ok(runtime) = runtime {
+            // What is installed on this machine says nothing about an embedded simulator.
+            if runtime.0.platform.frees().is_installed() {
+                diagnosis.note("mpi", None, runtime.device(0).and_then(|device| mpi::try_sharing(&device)));
+            }
             (0..diagnosis.devices).for_each(|ordinal| diagnosis.examine(&runtime, ordinal));
         }
         diagnosis

@@ -60,6 +60,9 @@ impl Runtime {
             return Ok(runtime);
         }
         let runtime = Self::with_settings(sys::System, Settings::from_env()?)?;
+        if runtime.0.settings.answers_ipc() {
+            runtime.0.quarantine.switch_off();
+        }
         Ok(SYSTEM.get_or_init(|| {
             runtime.0.platform.frees().observe_for_good(runtime.0.clone());
             runtime

@@ -50,11 +50,17 @@ settings! {
     DUNNAGE_REQUIRE_PROGRESS_SAFE => require_progress_safe: bool = |text| switch(text).map(Some),
     /// whether the preloaded library serves `cudaMalloc` from pools, and registers or stages NCCL's operands.
     DUNNAGE_ZERO_COPY => zero_copy: bool = |text| switch(text).map(Some),
+    /// whether the preloaded library answers the legacy IPC calls for VMM memory. `DUNNAGE_ZERO_COPY` implies it.
+    DUNNAGE_IPC => ipc: bool = |text| switch(text).map(Some),
     /// what libdunnage writes to standard error. Rust programs install a `tracing` subscriber instead.
     DUNNAGE_LOG => log: Level = level,
 }
 
 impl Settings {
+    pub(crate) fn answers_ipc(&self) -> bool {
+        [self.ipc, self.zero_copy].contains(&Some(true))
+    }
+
     /// Reads the environment. An empty variable counts as unset, and a bad value is an error that names it.
     pub fn from_env() -> Result<Self> {
         Self::read(|variable| std::env::var_os(variable))

@@ -1,5 +1,5 @@
-//! The policy for programs that know nothing of dunnage: which allocations are served from pools, and which of NCCL's
-//! operands are registered or staged.
+//! The policy for programs that know nothing of dunnage: which allocations are served from pools, which of NCCL's
+//! operands are registered or staged, and how VMM memory passes through legacy IPC.
 //!
 //! The preloaded library offers each hooked call to the function that [`answer_to`] names. Those are in [`calls`], and
 //! only read arguments and write results. It is not part of the interface.
@@ -9,6 +9,7 @@ mod batch;
 mod calls;
 mod communicator;
 mod homes;
+mod ipc;
 mod operands;
 mod served;
 mod summary;
@@ -24,6 +25,7 @@ use crate::sys::{at_exit, forked};
 use crate::{Runtime, Settings};
 use communicator::Communicators;
 use homes::Homes;
+use ipc::{Exporter, Importer};
 use served::Served;
 use summary::Tally;
 
@@ -48,6 +50,8 @@ struct Adopter {
     homes: Homes,
     served: Served,
     communicators: Communicators,
+    exporter: Exporter,
+    importer: Importer,
     tally: Tally,
 }
 
@@ -64,10 +68,13 @@ impl Adopter {
         if ADOPTER.get().is_none() {
             // This takes the loader's lock, so no other thread may be waiting for it.
             let runtime = Runtime::new(offer.driver()?).unwrap_or_else(|error| give_up(error));
+            runtime.0.quarantine.switch_off();
             let adopter = Self {
                 homes: Homes::new(&runtime, &SETTINGS),
                 served: Served::default(),
                 communicators: Communicators::default(),
+                exporter: Exporter::default(),
+                importer: Importer::default(),
                 tally: Tally::new(SETTINGS.report.as_deref()),
                 runtime,
             };

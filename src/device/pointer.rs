@@ -166,7 +166,9 @@ impl Devices {
             },
             rdma: found.rdma,
         };
-        if matches!(info.kind, MemoryKind::Device | MemoryKind::PinnedHost) && !found.legacy_ipc {
+        // Under `dunnage run --ipc`, VMM memory claims legacy IPC too.
+        let may_be_vmm = !found.legacy_ipc || found.handle_types != 0;
+        if matches!(info.kind, MemoryKind::Device | MemoryKind::PinnedHost) && may_be_vmm {
             self.inspect_vmm(address, &mut info)?;
         }
         Ok(info.range().contains(&address).then_some((info, found.buffer_id)))

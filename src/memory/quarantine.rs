@@ -2,6 +2,7 @@
 //! do not meet new memory at an old address. It holds no memory, only addresses.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use rustix::process::{Resource, getrlimit};
@@ -17,19 +18,31 @@ const SHARE_OF_LIMIT: u64 = 16;
 
 /// A runtime's quarantine, which lasts only for as long as a pool or a mapping uses it.
 #[derive(Default)]
-pub(crate) struct SharedQuarantine(Mutex<Weak<Quarantine>>);
+pub(crate) struct SharedQuarantine {
+    current: Mutex<Weak<Quarantine>>,
+    is_off: AtomicBool,
+}
 
 impl SharedQuarantine {
+    /// For legacy IPC, before the first pool. MPI closes a peer's freed memory only when other memory takes its address,
+    /// so with new addresses it would keep every chunk that the peer has released.
+    pub(crate) fn switch_off(&self) {
+        self.is_off.store(true, Relaxed);
+    }
+
     pub(crate) fn get(&self) -> Arc<Quarantine> {
-        let mut shared = self.0.lock();
-        let quarantine = shared.upgrade().unwrap_or_default();
+        let mut shared = self.current.lock();
+        let new = || Arc::new(Quarantine { ranges: Mutex::default(), is_off: self.is_off.load(Relaxed) });
+        let quarantine = shared.upgrade().unwrap_or_else(new);
         *shared = Arc::downgrade(&quarantine);
         quarantine
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Quarantine(Mutex<Ranges>);
+pub(crate) struct Quarantine {
+    ranges: Mutex<Ranges>,
+    is_off: bool,
+}
 
 #[derive(Default)]
 struct Ranges {
@@ -41,13 +54,13 @@ struct Ranges {
 
 impl Quarantine {
     pub(super) fn admit(&self, range: Reservation) {
-        if forked() {
+        if forked() || self.is_off {
             return;
         }
         let limit = getrlimit(Resource::As).current.unwrap_or(u64::MAX);
         let most_bytes = MOST_BYTES.min((limit / SHARE_OF_LIMIT) as usize);
         let mut freed_after_unlocking = Vec::new();
-        let Ranges { released: ranges, released_bytes: bytes, .. } = &mut *self.0.lock();
+        let Ranges { released: ranges, released_bytes: bytes, .. } = &mut *self.ranges.lock();
         *bytes += range.bytes();
         ranges.push_back(range);
         while ranges.len() > MOST_RANGES || *bytes > most_bytes {
@@ -58,12 +71,12 @@ impl Quarantine {
     /// Keeps addresses that were found unfit until addresses run out. If they took their turn with the others, a
     /// few hundred of them would be offered again for every new region.
     pub(super) fn bar(&self, ranges: Vec<Reservation>) {
-        self.0.lock().barred.extend(ranges);
+        self.ranges.lock().barred.extend(ranges);
     }
 
     /// Frees all the addresses, and says whether there were any.
     pub(super) fn flush(&self) -> bool {
-        let Ranges { released, barred, .. } = std::mem::take(&mut *self.0.lock());
+        let Ranges { released, barred, .. } = std::mem::take(&mut *self.ranges.lock());
         released.len() + barred.len() > 0
     }
 }

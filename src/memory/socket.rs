@@ -1,4 +1,4 @@
-//! Passing a file descriptor to another process of the same user, with no thread and no wait without end.
+//! Passing a file descriptor to another process of the same user.
 //!
 //! Sockets are in Linux's abstract namespace, so they leave no file behind. Anyone may connect to those, so each
 //! end asks the kernel who the other is. Connecting needs nothing of the listener, which lets a group's ranks all
@@ -130,6 +130,11 @@ impl Listener {
         }
     }
 
+    /// Waits for the next importer, for as long as it takes.
+    pub(crate) fn next(&self) -> Result<Connection> {
+        Deadline::after(Duration::MAX).keep_trying(&self.socket, Default::default(), || self.waiting())
+    }
+
     /// Hands `fd` to the next importer that is still there, and waits until that has mapped the memory.
     pub(crate) fn serve(&self, fd: BorrowedFd<'_>, deadline: Deadline) -> Result<()> {
         let remedy = "Check that the importer is alive, is this user's, and got the descriptor.";
@@ -142,12 +147,12 @@ impl Listener {
             Ok(None)
         })?;
         let gone = "the importer went away before it had mapped the memory. Look for its error.";
-        let answer = importer.receive(deadline, ("the importer did not map the memory", remedy))?;
+        let answer = importer.receive(&mut [0], deadline, ("the importer did not map the memory", remedy))?;
         answer.map(drop).ok_or_else(|| Error::Sharing(gone.into()))
     }
 }
 
-/// Either end of one import. Each message is one byte, with or without a descriptor.
+/// Either end of one import. Both know the length of each message, which may come with a descriptor.
 pub(crate) struct Connection(OwnedFd);
 
 impl Connection {
@@ -174,13 +179,18 @@ impl Connection {
 
     /// False if the other end has gone.
     pub(crate) fn send(&self, fd: Option<BorrowedFd<'_>>) -> Result<bool> {
+        self.send_bytes(&[1], fd)
+    }
+
+    /// As `send`, with a message that is short enough for a socket's buffer.
+    pub(crate) fn send_bytes(&self, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> Result<bool> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if fd.is_some() {
             control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
         }
         match retry_on_intr(|| {
-            net::sendmsg(&self.0, &[IoSlice::new(&[1])], &mut control, SendFlags::NOSIGNAL)
+            net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)
         }) {
             Ok(_) => Ok(true),
             Err(Errno::PIPE | Errno::CONNRESET) => Ok(false),
@@ -188,13 +198,17 @@ impl Connection {
         }
     }
 
-    /// The next message, or `None` if the other end has gone.
-    fn receive(&self, deadline: Deadline, late: (&str, &str)) -> Result<Option<Option<OwnedFd>>> {
+    /// Reads the next message and gives its descriptor, or `None` if the other end has gone.
+    pub(crate) fn receive(
+        &self,
+        bytes: &mut [u8],
+        deadline: Deadline,
+        late: (&str, &str),
+    ) -> Result<Option<Option<OwnedFd>>> {
         deadline.keep_trying(&self.0, late, || {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
-            let mut byte = [0];
-            let into = &mut [IoSliceMut::new(&mut byte)];
+            let into = &mut [IoSliceMut::new(bytes)];
             match net::recvmsg(self.0.as_fd(), into, &mut control, RecvFlags::CMSG_CLOEXEC)
                 .map(|got| got.bytes)
             {
@@ -213,7 +227,7 @@ impl Connection {
     pub(crate) fn receive_fd(&self, deadline: Deadline) -> Result<Option<OwnedFd>> {
         let late = ("the exporter sent nothing", "Have it serve the export while this process imports.");
         // The kernel drops a descriptor for which the receiver has no room.
-        self.receive(deadline, late)?.map(|fd| fd.ok_or_else(|| failed(Errno::MFILE))).transpose()
+        self.receive(&mut [0], deadline, late)?.map(|fd| fd.ok_or_else(|| failed(Errno::MFILE))).transpose()
     }
 }
 

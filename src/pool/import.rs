@@ -10,7 +10,7 @@ use crate::device::{HandleTypes, MemoryKind, Origin, PointerInfo};
 use crate::memory::socket::{Connection, Deadline};
 use crate::memory::{Backing, Descriptor, HandlePolicy, Source, Ticket};
 use crate::sys::vmm::Physical;
-use crate::sys::{forked, not_forked};
+use crate::sys::{Context, forked, not_forked};
 use crate::{Device, Error, Result};
 
 /// Another process's buffer, mapped for one device. It is a region like any other: it can be queried and
@@ -43,6 +43,10 @@ impl Import {
             ..source.template
         };
         Ok(Self { device: device.clone(), region: shared.cache.adopt(info, memory, 0)?, offset: 0, bytes })
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        self.device.context()
     }
 
     /// The buffer's GPU address in this process.

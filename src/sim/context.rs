@@ -17,6 +17,13 @@ struct Context {
     /// A kernel has faulted, so that its calls fail until it is reset.
     has_crashed: bool,
     is_green: bool,
+    flags: u32,
+}
+
+impl Context {
+    fn new(device: i32, id: Option<u64>, is_green: bool) -> Self {
+        Self { device, id, holds: id.is_some().into(), has_crashed: false, is_green, flags: 0 }
+    }
 }
 
 /// All contexts. The first ones are the devices' primary contexts, which keep their handles for good.
@@ -24,9 +31,7 @@ pub(super) struct ContextTable(Table);
 
 impl ContextTable {
     pub(super) fn new(devices: usize) -> Self {
-        let primaries = (0..devices).map(|key| {
-            (key, Context { device: key as i32, id: None, holds: 0, has_crashed: false, is_green: false })
-        });
+        let primaries = (0..devices).map(|key| (key, Context::new(key as i32, None, false)));
         Self(Handles(primaries.collect()))
     }
 
@@ -198,8 +203,7 @@ impl Contexts for Driver {
         self.call("cuCtxCreate", |call| {
             call.device(device)?;
             let id = Some(call.new_id());
-            let handle =
-                call.contexts.0.insert(Context { device, id, holds: 1, has_crashed: false, is_green: false });
+            let handle = call.contexts.0.insert(Context::new(device, id, false));
             call.thread().contexts.push(handle);
             Ok(RawContext(handle))
         })
@@ -220,8 +224,7 @@ impl Contexts for Driver {
         self.primary_retain(device)?;
         self.call("cuGreenCtxCreate", |call| {
             let id = Some(call.new_id());
-            let handle =
-                call.contexts.0.insert(Context { device, id, holds: 1, has_crashed: false, is_green: true });
+            let handle = call.contexts.0.insert(Context::new(device, id, true));
             Ok((handle, RawContext(handle)))
         })
     }
@@ -287,6 +290,17 @@ impl Contexts for Driver {
         self.call("cuCtxSetLimit", |call| {
             call.current()?;
             require((abi::LIMIT_STACK..=abi::LIMIT_MALLOC_HEAP).contains(&limit), E::INVALID_VALUE)
+        })
+    }
+
+    fn context_flags(&self) -> CudaResult<u32> {
+        self.call("cuCtxGetFlags", |call| call.current().and_then(|it| call.context(it)).map(|it| it.flags))
+    }
+
+    fn context_set_flags(&self, flags: u32) -> CudaResult {
+        self.call("cuCtxSetFlags", |call| {
+            require(call.profile.driver_version >= 12010, E::NOT_FOUND)?;
+            call.current().and_then(|it| call.context(it)).map(|it| it.flags = flags)
         })
     }
 

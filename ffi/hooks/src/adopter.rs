@@ -10,7 +10,7 @@ use crate::loader;
 use crate::offer_abi::{Answer, Entry};
 
 /// It is loaded if any of these has a value. What the values mean is its own business.
-const SETTINGS: [&CStr; 1] = [c"DUNNAGE_ZERO_COPY"];
+const SETTINGS: [&CStr; 2] = [c"DUNNAGE_ZERO_COPY", c"DUNNAGE_IPC"];
 
 const UNKNOWN: usize = 1;
 

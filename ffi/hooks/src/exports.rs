@@ -92,6 +92,7 @@ exports! {
     cuMemAlloc_v2 cuMemAllocPitch_v2 cuMemAllocAsync cuMemAllocAsync_ptsz cuMemCreate
     cuGetProcAddress cuGetProcAddress_v2
     cuMemGetInfo_v2 cuMemGetAddressRange_v2 cuPointerGetAttribute cuPointerGetAttributes cuPointerSetAttribute
+    cuIpcGetMemHandle cuIpcOpenMemHandle cuIpcOpenMemHandle_v2
 
     ncclCommFinalize ncclCommDestroy ncclCommRevoke ncclCommAbort
     ncclCommRegister ncclCommDeregister ncclCommWindowRegister ncclCommWindowDeregister

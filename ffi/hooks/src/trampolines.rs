@@ -29,10 +29,15 @@ pub unsafe extern "C" fn entered<H: Hook>(
     g: usize,
     h: usize,
     i: usize,
+    j: usize,
+    k: usize,
+    l: usize,
+    m: usize,
+    n: usize,
     caller: f64,
 ) -> i32 {
     // SAFETY: they are what the program passed.
-    unsafe { H::call([a, b, c, d, e, f, g, h, i], caller.to_bits() as usize) }
+    unsafe { H::call([a, b, c, d, e, f, g, h, i, j, k, l, m, n], caller.to_bits() as usize) }
 }
 
 /// The body of a naked function that is this hook.

@@ -2,13 +2,13 @@
 
 use crate::adopt::Adopter;
 use crate::adopt::served::{ALIGNMENT, Found};
-use crate::sys::cuda::abi;
+use crate::sys::cuda::{CudaResult, abi};
 use crate::sys::frees::Offer;
 use crate::sys::{CudaError, is_called_from};
 use crate::{Error, RawStream, StreamRef};
 
-const POINTER_SYNC_MEMOPS: i32 = 6;
-const CONTEXT_SYNC_MEMOPS: usize = 0x80;
+pub(super) const POINTER_SYNC_MEMOPS: i32 = 6;
+const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
 
 /// The attributes in which `cuMemAlloc` memory differs from a slice of a chunk, but for its range.
 const OF_THE_TWIN: [i32; 5] = [
@@ -21,7 +21,7 @@ const OF_THE_TWIN: [i32; 5] = [
 
 /// # Safety
 /// `out` is zero, or the address of a word that the program has passed for a result.
-unsafe fn put(out: usize, value: usize) {
+pub(super) unsafe fn put(out: usize, value: usize) {
     if out != 0 {
         // SAFETY: the caller vouches for it.
         unsafe { (out as *mut usize).write_unaligned(value) };
@@ -122,6 +122,7 @@ pub(super) fn end_context(offer: &Offer) -> i32 {
     if let Some(adopter) = Adopter::started() {
         adopter.served.forget_lost();
         adopter.homes.forget_lost();
+        adopter.importer.forget_lost();
     }
     status
 }
@@ -195,21 +196,19 @@ pub(super) unsafe fn set_attribute(offer: &Offer) -> i32 {
     unsafe {
         let status = offer.forward_with(&[value, attribute, found.twin]);
         if status == 0 && attribute as i32 == POINTER_SYNC_MEMOPS && (value as *const u8).read() != 0 {
-            synchronise_memory_operations(offer);
+            let _missing_before_cuda_12_1 = Adopter::started().map(synchronise_memory_operations);
         }
         status
     }
 }
 
-/// VMM memory has no `SYNC_MEMOPS` of its own, so the current context gets the flag. Before CUDA 12.1 it cannot.
-fn synchronise_memory_operations(offer: &Offer) {
-    let mut flags = 0u32;
-    // SAFETY: the one writes an `unsigned`, and the other takes one.
-    unsafe {
-        if offer.call_driver(c"cuCtxGetFlags", &[&raw mut flags as usize]) == 0
-            && flags as usize & CONTEXT_SYNC_MEMOPS == 0
-        {
-            offer.call_driver(c"cuCtxSetFlags", &[flags as usize | CONTEXT_SYNC_MEMOPS]);
-        }
+/// VMM memory has no `SYNC_MEMOPS` of its own, so the current context gets the flag.
+pub(super) fn synchronise_memory_operations(adopter: &Adopter) -> CudaResult {
+    let cuda = adopter.runtime.cuda();
+    let flags = cuda.context_flags()?;
+    if flags & CONTEXT_SYNC_MEMOPS == 0 {
+        cuda.context_set_flags(flags | CONTEXT_SYNC_MEMOPS)
+    } else {
+        Ok(())
     }
 }

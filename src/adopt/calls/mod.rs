@@ -4,6 +4,7 @@
 //! Each `unsafe` function here takes an offer of a call of the function that it is listed for, so its arguments keep
 //! that function's contract.
 
+mod ipc;
 mod memory;
 mod nccl;
 
@@ -38,7 +39,24 @@ macro_rules! nccl {
 
 /// What answers the calls of a function under the process's settings, if anything does.
 pub fn answer_to(name: &str) -> Option<Answer> {
-    (SETTINGS.zero_copy == Some(true)).then(|| for_zero_copy(name)).flatten()
+    let for_ipc = SETTINGS.answers_ipc().then(|| for_ipc(name)).flatten();
+    for_ipc.or_else(|| (SETTINGS.zero_copy == Some(true)).then(|| for_zero_copy(name)).flatten())
+}
+
+fn for_ipc(name: &str) -> Option<Answer> {
+    Some(match name {
+        "cuIpcGetMemHandle" => driver!(|offer| ipc::get_handle(offer)),
+        "cuIpcOpenMemHandle" | "cuIpcOpenMemHandle_v2" => driver!(|offer| ipc::open(offer)),
+        "cuIpcCloseMemHandle" => driver!(|offer| ipc::close(offer)),
+        "cuPointerGetAttribute" => driver!(|offer| ipc::attribute(offer)),
+        "cuPointerGetAttributes" => driver!(|offer| ipc::attributes(offer)),
+        "cuPointerSetAttribute" => driver!(|offer| ipc::set_attribute(offer)),
+        "cuDevicePrimaryCtxReset"
+        | "cuDevicePrimaryCtxReset_v2"
+        | "cuDevicePrimaryCtxRelease"
+        | "cuDevicePrimaryCtxRelease_v2" => driver!(|offer| memory::end_context(offer)),
+        _ => return None,
+    })
 }
 
 fn for_zero_copy(name: &str) -> Option<Answer> {
@@ -51,13 +69,6 @@ fn for_zero_copy(name: &str) -> Option<Answer> {
         "cuMemCreate" => driver!(|offer| memory::create(offer)),
         "cuMemGetInfo_v2" => driver!(|offer| memory::info(offer)),
         "cuMemGetAddressRange_v2" => driver!(|offer| memory::address_range(offer)),
-        "cuPointerGetAttribute" => driver!(|offer| memory::attribute(offer)),
-        "cuPointerGetAttributes" => driver!(|offer| memory::attributes(offer)),
-        "cuPointerSetAttribute" => driver!(|offer| memory::set_attribute(offer)),
-        "cuDevicePrimaryCtxReset"
-        | "cuDevicePrimaryCtxReset_v2"
-        | "cuDevicePrimaryCtxRelease"
-        | "cuDevicePrimaryCtxRelease_v2" => driver!(|offer| memory::end_context(offer)),
 
         "ncclCommFinalize" | "ncclCommDestroy" | "ncclCommRevoke" | "ncclCommAbort" => {
             nccl!(|offer| nccl::end(offer))

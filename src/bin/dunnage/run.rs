@@ -19,6 +19,9 @@ pub struct Arguments {
     /// Serve cudaMalloc from pools, and register or stage NCCL's operands. Give it to all ranks or to none
     #[arg(long)]
     zero_copy: bool,
+    /// Answer legacy IPC for VMM memory, which a CUDA-aware MPI needs for its fast path. --zero-copy implies it
+    #[arg(long)]
+    ipc: bool,
     /// At exit, write a page of what was served, registered and staged. A rank's number goes before the extension
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -79,10 +82,8 @@ fn writable(report: &Path) -> Result<PathBuf, String> {
 
 /// The settings that the flags stand for.
 fn settings(arguments: &Arguments) -> Result<Vec<(&'static str, OsString)>, String> {
-    let mut settings = Vec::new();
-    if arguments.zero_copy {
-        settings.push(("DUNNAGE_ZERO_COPY", "on".into()));
-    }
+    let switches = [("DUNNAGE_ZERO_COPY", arguments.zero_copy), ("DUNNAGE_IPC", arguments.ipc)];
+    let mut settings: Vec<_> = switches.iter().filter(|it| it.1).map(|it| (it.0, "on".into())).collect();
     if let Some(report) = &arguments.report {
         if !arguments.zero_copy
             && Settings::from_env().map_err(|error| error.to_string())?.zero_copy != Some(true)

@@ -24,6 +24,13 @@ pub(super) struct Block {
     allocations: usize,
 }
 
+impl Block {
+    /// One that has a single allocation, and no room for more.
+    pub(super) fn of_one(physical: Arc<Physical>) -> Self {
+        Self { physical, shared_by: None, free: FreeRanges::default(), allocations: 1 }
+    }
+}
+
 impl State {
     /// Allocates in `context`.
     pub(in crate::sim) fn allocate(&mut self, kind: Kind, bytes: usize, context: usize) -> Outcome<usize> {

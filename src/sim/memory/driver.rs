@@ -6,8 +6,8 @@ use super::{Kind, share};
 use crate::sim::state::Driver;
 use crate::sys::CudaError as E;
 use crate::sys::cuda::{
-    AllocationProp, CudaResult, FabricHandle, Location, Memory, PointerAttributes, RawPhysical, RawStream,
-    abi,
+    AllocationProp, CudaResult, FabricHandle, IpcHandle, Location, Memory, PointerAttributes, RawPhysical,
+    RawStream, abi,
 };
 use crate::sys::frees::Kind as Hook;
 
@@ -140,6 +140,18 @@ impl Memory for Driver {
         self.call("cuMemImportFromShareableHandle", |call| {
             call.import(share::hold_fabric(handle), abi::HANDLE_FABRIC)
         })
+    }
+
+    fn ipc_handle(&self, address: usize) -> CudaResult<IpcHandle> {
+        self.call("cuIpcGetMemHandle", |call| call.ipc_handle(address))
+    }
+
+    fn ipc_open(&self, handle: &IpcHandle) -> CudaResult<usize> {
+        self.call("cuIpcOpenMemHandle", |call| call.ipc_open(handle))
+    }
+
+    unsafe fn ipc_close(&self, address: usize) -> CudaResult {
+        self.hooked("cuIpcCloseMemHandle", Hook::IpcClose, [address, 0], |call| call.ipc_close(address))
     }
 
     fn dma_buf(&self, address: usize, bytes: usize) -> CudaResult<OwnedFd> {

@@ -3,6 +3,7 @@
 mod addresses;
 mod alloc;
 mod driver;
+mod ipc;
 mod pages;
 mod physical;
 mod share;
@@ -38,6 +39,8 @@ pub(super) enum Kind {
     Managed,
     Pinned,
     Registered,
+    /// From `cuIpcOpenMemHandle`.
+    Opened,
     /// From `cuMemMap`.
     Mapped,
 }
@@ -93,6 +96,8 @@ pub(super) struct MemoryTable {
     reservations: BTreeMap<usize, usize>,
     /// Physical handles and how many references the program has to each.
     handles: FxHashMap<usize, (Arc<Physical>, usize)>,
+    /// By address. Some may have gone with their contexts.
+    opened: BTreeMap<usize, ipc::Opened>,
     space: AddressSpace,
     ledger: Arc<Ledger>,
     pub unmapped_while_registered: u64,
@@ -105,6 +110,7 @@ impl MemoryTable {
             blocks: BTreeMap::new(),
             reservations: BTreeMap::new(),
             handles: FxHashMap::default(),
+            opened: BTreeMap::new(),
             space: AddressSpace::new(profile.addresses),
             ledger: Arc::new(Ledger::new(profile)),
             unmapped_while_registered: 0,

@@ -174,6 +174,11 @@ impl Default for FabricHandle {
     }
 }
 
+/// `CUipcMemHandle`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
+
 /// The source or destination half of `CUDA_MEMCPY3D`.
 #[derive(Debug, Clone, Copy, Default)]
 #[repr(C)]

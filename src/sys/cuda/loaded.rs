@@ -216,6 +216,14 @@ impl Contexts for Loaded {
         call!(self.cuCtxSetLimit(limit, value))
     }
 
+    fn context_flags(&self) -> CudaResult<u32> {
+        output(|out| call!(self.cuCtxGetFlags(out)))
+    }
+
+    fn context_set_flags(&self, flags: u32) -> CudaResult {
+        call!(self.cuCtxSetFlags(flags))
+    }
+
     fn context_synchronize(&self) -> CudaResult {
         call!(self.cuCtxSynchronize())
     }
@@ -332,6 +340,20 @@ impl Memory for Loaded {
         output(|out| {
             call!(self.cuMemImportFromShareableHandle(out, from_ref(handle) as usize, HANDLE_FABRIC))
         })
+    }
+
+    fn ipc_handle(&self, address: usize) -> CudaResult<IpcHandle> {
+        let mut handle = IpcHandle([0; _]);
+        call!(self.cuIpcGetMemHandle(&mut handle, address)).map(|()| handle)
+    }
+
+    fn ipc_open(&self, handle: &IpcHandle) -> CudaResult<usize> {
+        const LAZY_PEER_ACCESS: u32 = 1;
+        output(|out| call!(self.cuIpcOpenMemHandle_v2(out, *handle, LAZY_PEER_ACCESS)))
+    }
+
+    unsafe fn ipc_close(&self, address: usize) -> CudaResult {
+        call!(self.cuIpcCloseMemHandle(address))
     }
 
     fn dma_buf(&self, address: usize, bytes: usize) -> CudaResult<OwnedFd> {

@@ -15,7 +15,7 @@ mod table;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub use abi::{
-    AllocationProp, Copy3d, FabricHandle, Location, RawContext, RawEvent, RawGraph, RawGraphExec,
+    AllocationProp, Copy3d, FabricHandle, IpcHandle, Location, RawContext, RawEvent, RawGraph, RawGraphExec,
     RawPhysical, RawStream,
 };
 pub use error::CudaError;
@@ -122,6 +122,10 @@ pub trait Contexts: super::sealed::Sealed + Send + Sync {
     fn context_device(&self) -> CudaResult<i32>;
     /// `cuCtxSetLimit`, with one of `abi::LIMIT_*`.
     fn context_set_limit(&self, limit: i32, value: usize) -> CudaResult;
+    /// `cuCtxGetFlags`.
+    fn context_flags(&self) -> CudaResult<u32>;
+    /// `cuCtxSetFlags`, from CUDA 12.1.
+    fn context_set_flags(&self, flags: u32) -> CudaResult;
     /// `cuCtxSynchronize`.
     fn context_synchronize(&self) -> CudaResult;
     /// `cuFlushGPUDirectRDMAWrites` for the current context, with one of `abi::ORDERING_*` as the scope.
@@ -178,6 +182,12 @@ pub trait Memory: super::sealed::Sealed + Send + Sync {
     fn import_fd(&self, fd: BorrowedFd<'_>) -> CudaResult<RawPhysical>;
     /// `cuMemImportFromShareableHandle`, from a fabric handle.
     fn import_fabric(&self, handle: &FabricHandle) -> CudaResult<RawPhysical>;
+    /// `cuIpcGetMemHandle`.
+    fn ipc_handle(&self, address: usize) -> CudaResult<IpcHandle>;
+    /// `cuIpcOpenMemHandle`, with lazy peer access.
+    fn ipc_open(&self, handle: &IpcHandle) -> CudaResult<usize>;
+    /// `cuIpcCloseMemHandle`.
+    unsafe fn ipc_close(&self, address: usize) -> CudaResult;
     /// `cuMemGetHandleForAddressRange`, as a dma-buf descriptor.
     fn dma_buf(&self, address: usize, bytes: usize) -> CudaResult<OwnedFd>;
     /// `cuPointerGetAttribute` for the buffer id. It fails where nothing is allocated.

@@ -36,6 +36,8 @@ function_table!(Table {
     cuCtxGetId(RawContext, *mut u64);
     cuCtxGetDevice(*mut i32);
     cuCtxSetLimit(i32, usize);
+    cuCtxGetFlags(*mut u32);
+    cuCtxSetFlags(u32);
     cuCtxSynchronize();
     cuFlushGPUDirectRDMAWrites(i32, i32);
 
@@ -61,6 +63,9 @@ function_table!(Table {
     cuMemGetAllocationPropertiesFromHandle(*mut AllocationProp, RawPhysical);
     cuMemExportToShareableHandle(*mut c_void, RawPhysical, u32, u64);
     cuMemImportFromShareableHandle(*mut RawPhysical, usize, u32);
+    cuIpcGetMemHandle(*mut IpcHandle, usize);
+    cuIpcOpenMemHandle_v2(*mut usize, IpcHandle, u32);
+    cuIpcCloseMemHandle(usize);
     cuMemGetHandleForAddressRange(*mut i32, usize, usize, u32, u64);
     cuPointerGetAttribute(*mut u64, i32, usize);
     cuPointerGetAttributes(u32, *const i32, *const *mut u64, usize);

@@ -3,9 +3,9 @@
 
 use std::ffi::c_char;
 
-/// A call's integer arguments. No hooked function has more, and passing on ones that a function does not have is
-/// harmless on both processors.
-pub(crate) type Arguments = [usize; 9];
+/// A call's integer arguments: as many as x86-64's six registers and an IPC handle on its stack. No hooked function has
+/// more, and passing on ones that a function does not have is harmless on both processors.
+pub(crate) type Arguments = [usize; 14];
 
 /// A call of the program's that has not been made yet.
 #[repr(C)]
@@ -29,8 +29,9 @@ pub(crate) type Entry = unsafe extern "C" fn(name: *const c_char) -> Option<Answ
 /// # Safety
 /// `target` is a function that returns an `int`, and `arguments` are valid for it.
 #[inline(always)]
-pub(crate) unsafe fn invoke(target: usize, [a, b, c, d, e, f, g, h, i]: Arguments) -> i32 {
-    type Target = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, usize, usize) -> i32;
+pub(crate) unsafe fn invoke(target: usize, [a, b, c, d, e, f, g, h, i, j, k, l, m, n]: Arguments) -> i32 {
+    type W = usize;
+    type Target = unsafe extern "C" fn(W, W, W, W, W, W, W, W, W, W, W, W, W, W) -> i32;
     // SAFETY: the caller vouches for both.
-    unsafe { std::mem::transmute::<usize, Target>(target)(a, b, c, d, e, f, g, h, i) }
+    unsafe { std::mem::transmute::<usize, Target>(target)(a, b, c, d, e, f, g, h, i, j, k, l, m, n) }
 }

@@ -73,6 +73,8 @@ exports! { |cuda, null|
     fn cuCtxGetId(context: RawContext, out: *mut u64) { put(out, || cuda.context_id(context)) }
     fn cuCtxGetDevice(out: *mut i32) { put(out, || cuda.context_device()) }
     fn cuCtxGetDevice_v2(out: *mut i32, context: RawContext) { inside(cuda, context, || put(out, || cuda.context_device())) }
+    fn cuCtxGetFlags(out: *mut u32) { put(out, || cuda.context_flags()) }
+    fn cuCtxSetFlags(flags: u32) { cuda.context_set_flags(flags) }
     fn cuCtxSetLimit(limit: i32, value: usize) { cuda.context_set_limit(limit, value) }
     fn cuCtxSynchronize() { cuda.context_synchronize() }
     fn cuCtxSynchronize_v2(context: RawContext) { inside(cuda, context, || Ok(cuda.context_synchronize()?)) }

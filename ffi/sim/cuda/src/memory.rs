@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use dunnage::sys::CudaError;
-use dunnage::sys::cuda::{PointerAttributes, RawStream, abi};
+use dunnage::sys::cuda::{IpcHandle, PointerAttributes, RawStream, abi};
 
 use crate::export::{Code, Outcome, put, put_optional, valid};
 
@@ -65,6 +65,10 @@ exports! { |cuda, null|
     fn cuMemHostGetDevicePointer_v2(out: *mut usize, address: usize, flags: u32) {
         valid(cuda.pointer_attributes(address)?.memory_type == abi::MEMORY_HOST).and_then(|()| put(out, || Ok(address)))
     }
+
+    fn cuIpcGetMemHandle(out: *mut IpcHandle, address: usize) { put(out, || cuda.ipc_handle(address)) }
+    fn cuIpcOpenMemHandle_v2(out: *mut usize, handle: IpcHandle, flags: u32) { put(out, || cuda.ipc_open(&handle)) }
+    fn cuIpcCloseMemHandle(address: usize) { cuda.ipc_close(address) }
 
     fn cuMemGetAddressRange_v2(base: *mut usize, bytes: *mut usize, address: usize) {
         let range = cuda.address_range(address)?;
