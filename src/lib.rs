@@ -16,6 +16,7 @@
 //! - A [`Registrar`] is something that memory is registered with: [`Nccl`], [`Gdrcopy`], or your own [`Register`].
 //!   It gives [`Lease`]s on pool memory and on anyone else's.
 //! - A [`Group`] of ranks allocates a [`Workspace`] on all of them, or gives all the same error.
+//! - A [`Heap`] gives them buffers at equal offsets, in windows that NCCL's puts and copy engines take.
 //! - A [`Runtime`] has one driver: the installed one, or the [simulator](sim).
 //!
 //! What is documented here keeps working in later releases. Hidden items serve dunnage's own C libraries, tests and
@@ -71,7 +72,7 @@ pub use cache::{Lease, RegistrarStats, RegistrationInfo};
 pub use device::{HandleTypes, MemoryKind, Origin, PointerInfo};
 pub use doctor::{Diagnosis, Finding};
 pub use error::{Error, ErrorKind, Result};
-pub use group::{Group, Likeness, Workspace, WorkspaceOptions};
+pub use group::{Group, Heap, HeapOptions, HeapStats, Likeness, Routes, Workspace, WorkspaceOptions};
 pub use hooks::HooksInfo;
 pub use memory::{Backing, Descriptor, HandlePolicy, Watch, Watcher};
 pub use pool::{

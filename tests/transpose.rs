@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
+const ROUTES: [&str; 3] = ["send", "put", "alltoall"];
+
 /// `examples/transpose`, beside the folder that holds this test: cargo's layout, and a bundle's.
 fn example() -> PathBuf {
     let test = std::env::current_exe().unwrap();
@@ -46,10 +48,15 @@ fn even_and_uneven_splits_are_right_on_the_simulator() {
         ([5, 23, 9], "4x4"),
         ([67, 45, 38], "3x1"),
     ] {
-        let printed = printed(&run(&format!("--simulator --grid {x}x{y}x{z} --ranks {ranks}"), &[]));
-        assert!(printed.contains(&format!("on {ranks} ranks")), "{printed}");
-        assert_every_stage_checked(&printed, x * y * z);
-        assert!(printed.contains("no breach of the rules and no leak"), "{printed}");
+        for route in ROUTES {
+            let printed = printed(&run(
+                &format!("--simulator --grid {x}x{y}x{z} --ranks {ranks} --route {route}"),
+                &[],
+            ));
+            assert!(printed.contains(&format!("on {ranks} ranks")), "{printed}");
+            assert_every_stage_checked(&printed, x * y * z);
+            assert!(printed.contains("no breach of the rules and no leak"), "{printed}");
+        }
     }
 }
 
@@ -62,12 +69,24 @@ fn without_a_gpu_it_says_that_it_simulates_and_prints_no_timing() {
 }
 
 #[test]
+fn a_closed_route_is_shown_with_its_cause_and_cannot_be_taken() {
+    let no_copy_engines = [("NCCL_CTA_POLICY", "efficiency")];
+    let table = printed(&run("--simulator", &no_copy_engines));
+    assert!(table.contains("put       open") && table.contains("alltoall  closed: on rank 0"), "{table}");
+    let refused = run("--simulator --route alltoall", &no_copy_engines);
+    assert!(!refused.status.success() && text(&refused.stderr).contains("Set NCCL_CTA_POLICY=2"));
+    let table = printed(&run("--simulator", &[("NCCL_CTA_POLICY", "Efficiency|zero")]));
+    assert!(table.contains("alltoall  open"), "{table}");
+}
+
+#[test]
 fn bad_arguments_get_their_reason() {
     for (arguments, reason) in [
         ("--grid 8x8", "3 numbers"),
         ("--grid 8x0x8", "above zero"),
         ("--grid 8xeightx8", "above zero"),
         ("--ranks 2x2x2", "2 numbers"),
+        ("--route teleport", "send, put, alltoall"),
         ("--ranks 0x1", "above zero"),
         ("--grid 2x8x8 --ranks 3x1", "along x"),
         ("--grid 8x2x8 --ranks 1x3", "along y"),
@@ -97,7 +116,7 @@ mod gpu_ranks {
     #[test]
     #[ignore = "needs two NCCL ranks: two GPUs, or NCCL 2.30.3 or later"]
     fn a_512_cubed_grid_is_right_and_moves_with_zero_copy() {
-        let log = on_the_gpu("--grid 512x512x512 --ranks 1x2");
+        let log = on_the_gpu("--grid 512x512x512 --ranks 1x2 --route send");
         assert_every_stage_checked(&log, 512 * 512 * 512);
         // NCCL logs the first when it maps a buffer into a peer, and the second when it uses that mapping again.
         for proof in ["IPC register buffer", "IPC reuse buffer"] {
@@ -110,7 +129,22 @@ mod gpu_ranks {
 
     #[test]
     #[ignore = "needs two NCCL ranks: two GPUs, or NCCL 2.30.3 or later"]
+    fn a_512_cubed_grid_is_right_by_the_other_routes_and_by_the_fastest() {
+        for (route, proof) in [("--route put", ""), ("--route alltoall", ""), ("", "the fastest.")] {
+            let log = on_the_gpu(&format!("--grid 512x512x512 --ranks 1x2 {route}"));
+            assert_every_stage_checked(&log, 512 * 512 * 512);
+            assert!(log.contains(proof) && !log.contains("closed"), "{log}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs two NCCL ranks: two GPUs, or NCCL 2.30.3 or later"]
     fn an_uneven_split_over_a_column_is_right() {
-        assert_every_stage_checked(&on_the_gpu("--grid 67x45x38 --ranks 2x1"), 67 * 45 * 38);
+        for route in ROUTES {
+            assert_every_stage_checked(
+                &on_the_gpu(&format!("--grid 67x45x38 --ranks 2x1 --route {route}")),
+                67 * 45 * 38,
+            );
+        }
     }
 }

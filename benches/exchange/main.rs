@@ -3,6 +3,9 @@
 mod cold;
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../../examples/common/gather.rs"]
+mod gather;
+mod heap;
 #[path = "../../examples/common/ranks.rs"]
 mod ranks;
 mod steady;
@@ -15,7 +18,7 @@ use dunnage::Runtime;
 
 use common::{MIB, Machine, Options, Report, Table};
 
-/// Times an NCCL exchange between two ranks with the allocation of its workspace, and a cold allocation.
+/// Times an NCCL exchange between two ranks with the allocation of its workspace, a cold allocation, and the heap's routes.
 #[derive(Parser)]
 struct Arguments {
     #[command(flatten)]
@@ -32,12 +35,16 @@ struct Setup<'a> {
 
 impl Setup<'_> {
     fn table(&self, what: &str, rows: impl IntoIterator<Item = (&'static str, Vec<f64>)>) -> Result<Table> {
-        let title = format!("µs per {what}, {} MiB", self.bytes / MIB);
+        let title = format!("µs per {what}, {}", size_text(self.bytes));
         let mut table = Table::new(title, &Machine::of(&self.runtime.device(0)?)?);
         rows.into_iter().for_each(|(name, samples)| table.row(name, samples));
         table.note(format!("NCCL {}", dunnage::sys::nccl::version_text(self.runtime.nccl()?.version()?)));
         Ok(table)
     }
+}
+
+fn size_text(bytes: usize) -> String {
+    if bytes < MIB { format!("{} KiB", bytes >> 10) } else { format!("{} MiB", bytes / MIB) }
 }
 
 fn main() -> Result<ExitCode> {
@@ -56,6 +63,20 @@ fn main() -> Result<ExitCode> {
         report
             .table(&format!("exchange-{mib}MiB"), two.as_ref(), |runtime| steady::table(&setup(runtime)))?;
         report.table(&format!("cold-{mib}MiB"), one.as_ref(), |runtime| cold::table(&setup(runtime)))?;
+    }
+    for (bytes, steps) in [(64 << 10, 30), (MIB, 30), (8 * MIB, 30), (256 * MIB, 4)] {
+        let (name, rounds, steps) = (
+            format!("heap-{}", size_text(bytes).replace(' ', "")),
+            options.rounds(31),
+            options.scaled(steps),
+        );
+        let setup = |runtime| Setup {
+            runtime,
+            bytes: if options.quick() { bytes.min(MIB) } else { bytes },
+            rounds,
+            steps,
+        };
+        report.table(&name, two.as_ref(), |runtime| heap::table(&setup(runtime), bytes == 256 * MIB))?;
     }
     Ok(report.finish())
 }

@@ -23,7 +23,25 @@ const OURS: [&str; 4] = [
 ];
 
 /// One step of a contender. It exchanges once, and checks the data too if it is given a mark.
-type Step<'a> = &'a dyn Fn(Option<u8>) -> Result<()>;
+pub type Step<'a> = &'a dyn Fn(Option<u8>) -> Result<()>;
+
+pub type Rows = Vec<(&'static str, Vec<f64>)>;
+
+/// Microseconds per step for each contender and round.
+pub fn time(setup: &Setup, barrier: &SpinBarrier, contenders: &[(&'static str, Step)]) -> Result<Rows> {
+    let mut rows: Vec<_> = contenders.iter().map(|&(name, _)| (name, Vec::new())).collect();
+    for (round, index) in turns(setup.rounds, contenders.len()) {
+        let step = contenders[index].1;
+        step((round == 0).then_some(2 * index as u8 + 1))?;
+        barrier.wait();
+        let start = Instant::now();
+        (0..setup.steps).try_for_each(|_| step(None))?;
+        barrier.wait();
+        let elapsed = start.elapsed().as_secs_f64() * 1e6;
+        rows[index].1.extend((round > 0).then_some(elapsed / setup.steps as f64));
+    }
+    Ok(rows)
+}
 
 /// The ranks meet twice in each step of every contender. Between the meetings nobody waits for the context, which
 /// would wait for the other rank's kernel while that waits for ours.
@@ -97,27 +115,7 @@ impl Rank<'_> {
         }
     }
 
-    /// Microseconds per step for each contender and round.
-    fn time(
-        &self,
-        setup: &Setup,
-        contenders: &[(&'static str, Step)],
-    ) -> Result<Vec<(&'static str, Vec<f64>)>> {
-        let mut rows: Vec<_> = contenders.iter().map(|&(name, _)| (name, Vec::new())).collect();
-        for (round, index) in turns(setup.rounds, contenders.len()) {
-            let step = contenders[index].1;
-            step((round == 0).then_some(2 * index as u8 + 1))?;
-            self.barrier.wait();
-            let start = Instant::now();
-            (0..setup.steps).try_for_each(|_| step(None))?;
-            self.barrier.wait();
-            let elapsed = start.elapsed().as_secs_f64() * 1e6;
-            rows[index].1.extend((round > 0).then_some(elapsed / setup.steps as f64));
-        }
-        Ok(rows)
-    }
-
-    fn race(&self, setup: &Setup, device: &Device) -> Result<Vec<(&'static str, Vec<f64>)>> {
+    fn race(&self, setup: &Setup, device: &Device) -> Result<Rows> {
         let pools = [Pool::new(device)?, Pool::new(device)?, Pool::new(device)?];
         pools.iter().try_for_each(|pool| pool.attach(&self.comm.registrar))?;
         let [plain, bare, bound] = &pools;
@@ -168,7 +166,7 @@ impl Rank<'_> {
             ];
             let contenders: Vec<_> =
                 OURS.into_iter().zip([after_wait, as_wait, bare, bound]).chain(others).collect();
-            self.time(setup, &contenders)
+            time(setup, self.barrier, &contenders)
         })??;
         // SAFETY: every exchange has finished.
         unsafe { self.comm.api.mem_free(unregistered) }?;

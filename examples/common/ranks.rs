@@ -20,6 +20,8 @@ pub unsafe fn set_environment() {
         ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
         ("NCCL_SOCKET_IFNAME", "lo"),
         ("NCCL_IB_DISABLE", "1"),
+        // ZERO, which lets collectives in windows use the copy engines.
+        ("NCCL_CTA_POLICY", "2"),
         // Streams that share a hardware queue can leave one rank's kernel behind the one that waits for it.
         ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
     ];

@@ -87,6 +87,17 @@ impl Decomposition {
             .fold(0, usize::max)
     }
 
+    /// The points in the largest block that any rank sends to another. Rank 0 has the largest part of every split.
+    pub fn largest_block(&self, from: Axis, to: Axis) -> usize {
+        self.pencil(0, from).overlap(&self.pencil(0, to)).points()
+    }
+
+    /// The points that a rank sends in any transpose, with every block padded to the largest.
+    pub fn largest_exchange(&self) -> usize {
+        (self.rows * self.largest_block(Axis::X, Axis::Y))
+            .max(self.columns * self.largest_block(Axis::Y, Axis::Z))
+    }
+
     /// The ranks in `rank`'s row, which trade between Y and Z pencils.
     pub fn row_of(&self, rank: usize) -> Vec<usize> {
         (rank - rank % self.columns..).take(self.columns).collect()

@@ -1,6 +1,6 @@
 //! A 3-D pencil decomposition, transposed from X to Y to Z and back through NCCL, with every element checked.
 //!
-//! `cargo run --release --example transpose -- --grid 512x512x512 --ranks 1x2`
+//! `cargo run --release --example transpose -- --grid 512x512x512 --ranks 1x2 --route put`
 //!
 //! plan.rs is the part that a library would hold, and `Plan::new` there is all that it needs of dunnage.
 //!
@@ -8,26 +8,30 @@
 //! the embedded simulator. That module is not part of dunnage's interface.
 
 mod field;
+#[path = "../common/gather.rs"]
+mod gather;
 mod grid;
 mod plan;
 #[path = "../common/ranks.rs"]
 mod ranks;
 mod setup;
+mod tuning;
 
 use std::process::ExitCode;
-use std::sync::Barrier;
+use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use dunnage::{Device, Pool, Runtime};
+use dunnage::{Group, Pool, Runtime};
 
 use field::Field;
 use grid::Axis::{self, X, Y, Z};
-use grid::{Complex, Decomposition};
-use plan::Plan;
+use grid::Decomposition;
+use plan::{Plan, Route};
 use ranks::Communicator;
 use setup::Setup;
+use tuning::Tuner;
 
 const STAGES: [(Axis, Axis); 4] = [(X, Y), (Y, Z), (Z, Y), (Y, X)];
 
@@ -49,8 +53,8 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(Setup { runtime, sim, grid }: Setup) -> Result<()> {
-    on_all_ranks(&runtime, grid)?;
+fn run(Setup { runtime, sim, grid, route }: Setup) -> Result<()> {
+    on_all_ranks(&runtime, grid, route)?;
     drop(runtime);
     if let Some(sim) = sim {
         let faults = [sim.breaches(), sim.leaks()].concat();
@@ -60,12 +64,13 @@ fn run(Setup { runtime, sim, grid }: Setup) -> Result<()> {
     Ok(())
 }
 
-fn on_all_ranks(runtime: &Runtime, grid: Decomposition) -> Result<()> {
+fn on_all_ranks(runtime: &Runtime, grid: Decomposition, route: Option<Route>) -> Result<()> {
     println!("Transposing {grid}.");
     let nccl = runtime.nccl()?;
     let ids = |count| (0..count).map(|_| nccl.unique_id()).collect::<Result<Vec<_>, _>>();
     let (row_ids, column_ids) = (ids(grid.rows)?, ids(grid.columns)?);
-    let everyone = Barrier::new(grid.ranks());
+    let (everyone, frames) = (Arc::new(Barrier::new(grid.ranks())), gather::Frames::new(grid.ranks()));
+    let tuner = Tuner::new(route, runtime.is_simulated());
 
     let ranks = ranks::launch(runtime, grid.ranks(), |rank, device| {
         let (row, column) = (rank / grid.columns, rank % grid.columns);
@@ -73,7 +78,10 @@ fn on_all_ranks(runtime: &Runtime, grid: Decomposition) -> Result<()> {
             Communicator::join(runtime, row_ids[row], grid.columns, column)?,
             Communicator::join(runtime, column_ids[column], grid.rows, row)?,
         ];
-        let stages = there_and_back(device, grid, rank, Plan::new(device, grid, rank, &comms, &everyone)?)?;
+        let barrier = everyone.clone();
+        let all_gather = frames.all_gather(rank, move || _ = barrier.wait());
+        let group = Group::new(&Pool::new(device)?, rank, grid.ranks(), all_gather)?;
+        let stages = there_and_back(&group, grid, &tuner, Plan::new(&group, grid, &comms, &everyone)?)?;
         // Dropping a plan deregisters its workspace, which needs the peers' communicators.
         everyone.wait();
         comms.into_iter().try_for_each(Communicator::destroy)?;
@@ -85,7 +93,7 @@ fn on_all_ranks(runtime: &Runtime, grid: Decomposition) -> Result<()> {
         print!("{from:?} to {to:?}: {} elements right", stages().map(|stage| stage.checked).sum::<usize>());
         if !runtime.cuda().is_simulated() {
             let elapsed = stages().map(|stage| stage.elapsed).max().unwrap_or_default();
-            let first = if index < 2 { ", with NCCL's first-use setup" } else { "" };
+            let first = if index < 2 && route.is_some() { ", with NCCL's first-use setup" } else { "" };
             print!(" ({:.2} ms{first})", elapsed.as_secs_f64() * 1e3);
         }
         println!();
@@ -95,20 +103,22 @@ fn on_all_ranks(runtime: &Runtime, grid: Decomposition) -> Result<()> {
 }
 
 /// One rank's program.
-fn there_and_back(device: &Device, grid: Decomposition, rank: usize, mut plan: Plan) -> Result<Vec<Stage>> {
-    // NCCL never sees the pencils themselves, so their pool has nothing attached.
-    let (pool, points) = (Pool::new(device)?, grid.largest_pencil(rank));
-    let (mut input, mut output) = (pool.alloc::<Complex>(points)?, pool.alloc::<Complex>(points)?);
-    let field = Field::new(device.context(), grid.grid)?;
+fn there_and_back(group: &Group, grid: Decomposition, tuner: &Tuner, mut plan: Plan) -> Result<Vec<Stage>> {
+    // NCCL never sees the pencils themselves, so they come straight from the pool.
+    let (pool, rank) = (group.pool(), group.rank());
+    let mut pencils = [pool.alloc(grid.largest_pencil(rank))?, pool.alloc(grid.largest_pencil(rank))?];
+    let route = tuner.choose(&mut plan, rank, &mut pencils)?;
+    let [mut input, mut output] = pencils;
+    let field = Field::new(pool.device().context(), grid.grid)?;
     field.write(&grid.pencil(rank, X), &mut input)?;
 
     let mut stages = Vec::new();
     for (from, to) in STAGES {
         field.spoil(&mut output)?;
-        field.spoil(&mut plan.workspace)?;
+        plan.workspace.iter_mut().try_for_each(|buffer| field.spoil(buffer))?;
         plan.meet()?;
         let start = Instant::now();
-        plan.transpose((from, &input), (to, &mut output))?;
+        plan.transpose(route, (from, &input), (to, &mut output))?;
         let elapsed = start.elapsed();
         let checked = field
             .check(&grid.pencil(rank, to), &output)

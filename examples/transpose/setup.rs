@@ -8,6 +8,7 @@ use dunnage::sim::{Profile, Sim};
 use dunnage::sys::nccl::version_text;
 
 use crate::grid::Decomposition;
+use crate::plan::Route;
 use crate::ranks;
 
 /// Each rank is a thread.
@@ -23,6 +24,9 @@ pub struct Arguments {
     /// The process grid [default: a rank for each GPU, or two on a single one; 2x2 on the simulator]
     #[arg(long, value_name = "ROWSxCOLUMNS", value_parser = sides::<2>)]
     ranks: Option<[usize; 2]>,
+    /// How the blocks are exchanged [default: the fastest of those that are open]
+    #[arg(long)]
+    route: Option<Route>,
     /// Use the simulator even if there is a GPU
     #[arg(long)]
     simulator: bool,
@@ -42,6 +46,7 @@ pub struct Setup {
     /// The simulator behind the runtime, if this program made one.
     pub sim: Option<Sim>,
     pub grid: Decomposition,
+    pub route: Option<Route>,
 }
 
 impl Arguments {
@@ -68,7 +73,7 @@ impl Arguments {
                 (runtime.device_count()?.min(decomposition.ranks()), runtime.device(0)?.name()?);
             println!("Running on {gpus} {card} with NCCL {}.", version_text(runtime.nccl()?.version()?));
         }
-        Ok(Setup { runtime, sim, grid: decomposition })
+        Ok(Setup { runtime, sim, grid: decomposition, route: self.route })
     }
 }
 

@@ -312,6 +312,33 @@ module dunnage
     character(kind=c_char) :: window_fallback(128) = c_null_char
   end type
 
+  type, bind(c) :: dunnage_heap_options
+    integer(c_size_t) :: struct_size = 40
+    type(c_ptr) :: label = c_null_ptr
+    type(c_ptr) :: peer_ranks = c_null_ptr
+    integer(c_size_t) :: peer_count = 0
+    integer(c_int32_t) :: peers = 0
+    integer(c_int32_t) :: zero_cta_policy = 0
+  end type
+
+  type, bind(c) :: dunnage_routes
+    integer(c_size_t) :: struct_size = 1608
+    character(kind=c_char) :: why_not_registered(320) = c_null_char
+    character(kind=c_char) :: why_not_window(320) = c_null_char
+    character(kind=c_char) :: why_not_copy_engine(320) = c_null_char
+    character(kind=c_char) :: why_not_put(320) = c_null_char
+    character(kind=c_char) :: why_not_direct(320) = c_null_char
+  end type
+
+  type, bind(c) :: dunnage_heap_stats
+    integer(c_size_t) :: struct_size = 48
+    integer(c_size_t) :: chunks = 0
+    integer(c_size_t) :: reserved_bytes = 0
+    integer(c_size_t) :: live_buffers = 0
+    integer(c_size_t) :: live_bytes = 0
+    integer(c_size_t) :: waiting_bytes = 0
+  end type
+
   type, bind(c) :: dunnage_pool_stats
     integer(c_size_t) :: struct_size = 144
     integer(c_size_t) :: live_buffers = 0
@@ -1184,6 +1211,117 @@ module dunnage
       import
       type(c_ptr), value :: workspace
       integer(c_int32_t) :: dunnage_workspace_free
+    end function
+
+    function dunnage_heap_create(group, options, out) bind(c)
+      import
+      type(c_ptr), value :: group
+      type(dunnage_heap_options), intent(in), optional :: options
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_heap_create
+    end function
+
+    function dunnage_heap_destroy(heap) bind(c)
+      import
+      type(c_ptr), value :: heap
+      integer(c_int32_t) :: dunnage_heap_destroy
+    end function
+
+    function dunnage_heap_alloc(heap, bytes, out) bind(c)
+      import
+      type(c_ptr), value :: heap
+      integer(c_size_t), value :: bytes
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_heap_alloc
+    end function
+
+    function dunnage_heap_reserve(heap, bytes) bind(c)
+      import
+      type(c_ptr), value :: heap
+      integer(c_size_t), value :: bytes
+      integer(c_int32_t) :: dunnage_heap_reserve
+    end function
+
+    function dunnage_heap_trim(heap, keep_bytes) bind(c)
+      import
+      type(c_ptr), value :: heap
+      integer(c_size_t), value :: keep_bytes
+      integer(c_int32_t) :: dunnage_heap_trim
+    end function
+
+    function dunnage_heap_add_window(heap, registrar) bind(c)
+      import
+      type(c_ptr), value :: heap
+      type(c_ptr), value :: registrar
+      integer(c_int32_t) :: dunnage_heap_add_window
+    end function
+
+    function dunnage_heap_remove_window(heap, registrar) bind(c)
+      import
+      type(c_ptr), value :: heap
+      type(c_ptr), value :: registrar
+      integer(c_int32_t) :: dunnage_heap_remove_window
+    end function
+
+    function dunnage_heap_get_routes(heap, registrar, out) bind(c)
+      import
+      type(c_ptr), value :: heap
+      type(c_ptr), value :: registrar
+      type(dunnage_routes), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_heap_get_routes
+    end function
+
+    function dunnage_heap_add_registrar(heap, ops, user, granularity, handle_type) bind(c)
+      import
+      type(c_ptr), value :: heap
+      type(dunnage_registrar_ops), intent(in) :: ops
+      type(c_ptr), value :: user
+      integer(c_size_t), value :: granularity
+      integer(c_int32_t), value :: handle_type
+      integer(c_int32_t) :: dunnage_heap_add_registrar
+    end function
+
+    function dunnage_heap_remove_registrar(heap, name) bind(c)
+      import
+      type(c_ptr), value :: heap
+      character(kind=c_char), intent(in) :: name(*)
+      integer(c_int32_t) :: dunnage_heap_remove_registrar
+    end function
+
+    function dunnage_heap_window(heap, ptr, registrar, window, offset) bind(c)
+      import
+      type(c_ptr), value :: heap
+      type(c_ptr), value :: ptr
+      type(c_ptr), value :: registrar
+      type(c_ptr), intent(inout) :: window
+      integer(c_size_t), intent(inout) :: offset
+      integer(c_int32_t) :: dunnage_heap_window
+    end function
+
+    function dunnage_heap_peer(heap, ptr, rank, out) bind(c)
+      import
+      type(c_ptr), value :: heap
+      type(c_ptr), value :: ptr
+      integer(c_int), value :: rank
+      type(c_ptr), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_heap_peer
+    end function
+
+    function dunnage_heap_registration(heap, ptr, name, handle, offset) bind(c)
+      import
+      type(c_ptr), value :: heap
+      type(c_ptr), value :: ptr
+      character(kind=c_char), intent(in) :: name(*)
+      type(c_ptr), intent(inout) :: handle
+      integer(c_size_t), intent(inout) :: offset
+      integer(c_int32_t) :: dunnage_heap_registration
+    end function
+
+    function dunnage_heap_get_stats(heap, out) bind(c)
+      import
+      type(c_ptr), value :: heap
+      type(dunnage_heap_stats), intent(inout) :: out
+      integer(c_int32_t) :: dunnage_heap_get_stats
     end function
 
     function dunnage_pool_get_stats(pool, out) bind(c)

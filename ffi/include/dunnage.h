@@ -214,6 +214,10 @@ typedef struct dunnage_fence dunnage_fence;
 // gives the same status and message on all, and after a failure everything is as it was.
 typedef struct dunnage_group dunnage_group;
 
+// Memory in which each buffer has the same chunk and offset on all ranks of a group, as NCCL's windows, puts and copy
+// engines need. Allocating is collective. dunnage_free and dunnage_free_async take its pointers, and are local.
+typedef struct dunnage_heap dunnage_heap;
+
 // Another process's buffer, mapped here.
 typedef struct dunnage_import dunnage_import;
 
@@ -620,6 +624,53 @@ typedef struct dunnage_workspace_info {
     // Why it has no window although one was asked for; otherwise empty.
     char window_fallback[128];
 } dunnage_workspace_info;
+
+// Options for a heap. Zero is the default of each.
+typedef struct dunnage_heap_options {
+    size_t struct_size;
+    // What the pool's reports call its chunks. Ranks compare labels.
+    const char *label;
+    // For DUNNAGE_PEERS_LISTED. Each rank has its own list, which may be empty.
+    const int *peer_ranks;
+    // The length of that array.
+    size_t peer_count;
+    // One of DUNNAGE_PEERS_*; by default all peers that are near are mapped.
+    int32_t peers;
+    // DUNNAGE_ON says that the communicators were configured with NCCL_CTA_POLICY_ZERO, which NCCL cannot be asked. It
+    // changes only what dunnage_heap_get_routes reports.
+    int32_t zero_cta_policy;
+} dunnage_heap_options;
+
+// Why each way of moving a heap's data is closed, with the remedy; empty where it is open. It is the same on all ranks,
+// so they can branch on it.
+typedef struct dunnage_routes {
+    size_t struct_size;
+    // Zero copy in ncclSend, ncclRecv and NCCL's ordinary collectives.
+    char why_not_registered[320];
+    // NCCL's symmetric kernels and its device API.
+    char why_not_window[320];
+    // ncclAlltoAll and ncclAllGather by the copy engines.
+    char why_not_copy_engine[320];
+    // ncclPutSignal.
+    char why_not_put[320];
+    // Copies, loads and stores at the addresses of all peers that were asked for.
+    char why_not_direct[320];
+} dunnage_routes;
+
+// What a heap holds on this rank. The rest of `reserved_bytes` is free.
+typedef struct dunnage_heap_stats {
+    size_t struct_size;
+    // Its chunks. All ranks have the same.
+    size_t chunks;
+    // Their bytes.
+    size_t reserved_bytes;
+    // The buffers that this rank has not freed.
+    size_t live_buffers;
+    // Their bytes, each rounded up to 256.
+    size_t live_bytes;
+    // What this rank has freed, and the last collective call did not find all ranks to have finished with.
+    size_t waiting_bytes;
+} dunnage_heap_stats;
 
 // What a pool holds and has done.
 typedef struct dunnage_pool_stats {
@@ -1204,6 +1255,77 @@ dunnage_status dunnage_workspace_peer(struct dunnage_workspace *workspace, int r
 
 // Blocking. Frees this rank's part, without the other ranks. It is safe while a slower peer still has it mapped.
 dunnage_status dunnage_workspace_free(struct dunnage_workspace *workspace);
+
+// Collective. Makes a heap, which takes no memory until it is used.
+dunnage_status dunnage_heap_create(struct dunnage_group *group,
+                                   const struct dunnage_heap_options *options,
+                                   struct dunnage_heap **out);
+
+// Blocking. Ends the handle. It is local, unless the heap has collective registrars. Live buffers go on working, and
+// freeing the last of them then ends the heap, which is blocking too.
+dunnage_status dunnage_heap_destroy(struct dunnage_heap *heap);
+
+// Collective. A buffer with as many bytes as the rank that asks for most, of unspecified contents. Zero bytes on all
+// ranks give NULL. Each rank frees it when it likes, after its own work on it, which includes its puts to other ranks.
+dunnage_status dunnage_heap_alloc(struct dunnage_heap *heap, size_t bytes, void **out);
+
+// Collective. Makes sure that as many bytes as any rank asks for are free in one piece, which takes buffers of all sizes.
+dunnage_status dunnage_heap_reserve(struct dunnage_heap *heap,
+                                    size_t bytes);
+
+// Collective. Gives back the chunks that all ranks have freed, but for as many bytes as any rank wants kept.
+dunnage_status dunnage_heap_trim(struct dunnage_heap *heap, size_t keep_bytes);
+
+// Collective. Registers all chunks, present and future, with an NCCL registrar, and makes each a window of it. Each rank
+// passes its own part of a split, such as its row, or NULL if it has none. Remove the windows before closing it.
+dunnage_status dunnage_heap_add_window(struct dunnage_heap *heap,
+                                       struct dunnage_registrar *registrar);
+
+// Collective. Undoes dunnage_heap_add_window, after the work of all ranks. Buffers stay as they are.
+dunnage_status dunnage_heap_remove_window(struct dunnage_heap *heap, struct dunnage_registrar *registrar);
+
+// Collective. Which routes are open on the communicators of one dunnage_heap_add_window. They are found by trying, so an
+// empty heap takes its first chunk.
+dunnage_status dunnage_heap_get_routes(struct dunnage_heap *heap,
+                                       struct dunnage_registrar *registrar,
+                                       struct dunnage_routes *out);
+
+// Collective. Registers all chunks, present and future, with a library whose registration is collective. `ops` needs a
+// name and takes no budget. Its callbacks run inside the heap's collective calls and its destruction, on all ranks
+// together and in one order. If registering fails on only some ranks, all deregister, those with a NULL handle.
+//
+// Chunks become multiples of `granularity`, a power of two or zero. Unless `handle_type` is zero, they get that one
+// DUNNAGE_HANDLE_TYPE_* and no other. Idle chunks that differ in either are released, and one with buffers is an error.
+dunnage_status dunnage_heap_add_registrar(struct dunnage_heap *heap,
+                                          const struct dunnage_registrar_ops *ops,
+                                          void *user,
+                                          size_t granularity,
+                                          uint32_t handle_type);
+
+// Collective. Undoes dunnage_heap_add_registrar, after the work of all ranks.
+dunnage_status dunnage_heap_remove_registrar(struct dunnage_heap *heap, const char *name);
+
+// The ncclWindow_t that holds `ptr`, and the offset in it, as ncclPutSignal and the device API take them. Like the next
+// two, it takes any address in a buffer, and no lock.
+dunnage_status dunnage_heap_window(struct dunnage_heap *heap,
+                                   const void *ptr,
+                                   struct dunnage_registrar *registrar,
+                                   void **window,
+                                   size_t *offset);
+
+// The address at which this rank reaches what `ptr` is on the group's `rank`, which may be itself, or
+// DUNNAGE_ERROR_UNREACHABLE. Ordering accesses between ranks is up to you.
+dunnage_status dunnage_heap_peer(struct dunnage_heap *heap, const void *ptr, int rank, void **out);
+
+// The handle that the collective registrar of this name gave for the chunk of `ptr`, and the offset in that chunk.
+dunnage_status dunnage_heap_registration(struct dunnage_heap *heap,
+                                         const void *ptr,
+                                         const char *name,
+                                         void **handle,
+                                         size_t *offset);
+
+// What a heap holds on this rank.
+dunnage_status dunnage_heap_get_stats(struct dunnage_heap *heap, struct dunnage_heap_stats *out);
 
 // What a pool holds and has done.
 dunnage_status dunnage_pool_get_stats(struct dunnage_pool *pool, struct dunnage_pool_stats *out);

@@ -189,6 +189,59 @@ private:
     std::shared_ptr<dunnage_bound_stream> raw_;
 };
 
+// Memory in which each buffer has the same chunk and offset on all ranks of a group. Copies are the same heap. The last of
+// them and of its buffers destroys it. All but the lookups and stats() is collective.
+class heap {
+public:
+    explicit heap(dunnage_group *group, const dunnage_heap_options *options = nullptr) {
+        dunnage_heap *raw;
+        check(dunnage_heap_create(group, options, &raw));
+        raw_.reset(raw, dunnage_heap_destroy);
+    }
+
+    dunnage_heap *get() const noexcept { return raw_.get(); }
+
+    void reserve(std::size_t bytes) const { check(dunnage_heap_reserve(get(), bytes)); }
+    void trim(std::size_t keep_bytes = 0) const { check(dunnage_heap_trim(get(), keep_bytes)); }
+
+    // A rank that is in none of the communicators passes no registrar. Remove the windows before the registrar goes.
+    void add_window(const registrar &on = none()) const { check(dunnage_heap_add_window(get(), on.get())); }
+    void remove_window(const registrar &on = none()) const { check(dunnage_heap_remove_window(get(), on.get())); }
+
+    dunnage_routes routes(const registrar &on = none()) const {
+        auto routes = DUNNAGE_INIT(dunnage_routes);
+        check(dunnage_heap_get_routes(get(), on.get(), &routes));
+        return routes;
+    }
+
+    // The ncclWindow_t that holds `ptr`, and the offset in it.
+    std::pair<void *, std::size_t> window(const void *ptr, const registrar &on) const {
+        std::pair<void *, std::size_t> found;
+        check(dunnage_heap_window(get(), ptr, on.get(), &found.first, &found.second));
+        return found;
+    }
+
+    template <class T> T *peer(T *ptr, int rank) const {
+        void *there;
+        check(dunnage_heap_peer(get(), ptr, rank, &there));
+        return static_cast<T *>(there);
+    }
+
+    dunnage_heap_stats stats() const {
+        auto stats = DUNNAGE_INIT(dunnage_heap_stats);
+        check(dunnage_heap_get_stats(get(), &stats));
+        return stats;
+    }
+
+private:
+    static const registrar &none() {
+        static const registrar nothing(nullptr);
+        return nothing;
+    }
+
+    std::shared_ptr<dunnage_heap> raw_;
+};
+
 // Uninitialised elements on the GPU. One from a bound stream is freed in that stream's order. Destroying any other is
 // blocking, as cudaFree is: use free_on to avoid that.
 template <class T> class buffer {
@@ -208,6 +261,13 @@ public:
     buffer(const bound_stream &on, std::size_t size)
         : owner_(std::make_shared<bound_stream>(on)), bound_(on.get()), size_(size) {
         check(dunnage_stream_alloc(bound_, bytes_of(size), &data_));
+    }
+
+    // Collective. Its size is what this rank asks for, and it has room for what any rank does.
+    buffer(const heap &from, std::size_t size) : owner_(std::make_shared<heap>(from)), size_(size) {
+        // An overflow is passed on as the largest size, so that all ranks hear of it.
+        std::size_t most = std::numeric_limits<std::size_t>::max();
+        check(dunnage_heap_alloc(from.get(), size > most / sizeof(T) ? most : size * sizeof(T), &data_));
     }
 
     buffer(buffer &&other) noexcept { swap(other); }

@@ -1,8 +1,9 @@
-//! Collective workspaces: calls that succeed on all ranks, or fail on all with the same error.
+//! Collective workspaces and heaps: calls that succeed on all ranks, or fail on all with the same error.
 //!
 //! Each call alternates local steps with rounds. A local step never returns early: its outcome goes into the next
 //! round, and only what a round tells all ranks decides what they do next.
 
+mod heap;
 mod nccl;
 mod options;
 mod part;
@@ -17,6 +18,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
+pub use heap::{Heap, HeapOptions, HeapStats, Routes};
 pub use options::WorkspaceOptions;
 pub use registered::Likeness;
 pub use workspace::Workspace;

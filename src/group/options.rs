@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::Nccl;
 use crate::registrar::CommRef;
+use crate::{Group, Nccl, Result};
 
 /// Whose memory a rank wants mapped.
 #[derive(Debug, Clone)]
@@ -26,6 +26,8 @@ pub struct WorkspaceOptions {
     pub(super) require_window: bool,
     pub(super) require_peers: bool,
     pub(super) require_fabric: bool,
+    /// The chunk has just the size that is asked for, even without a window, as it may get one later.
+    pub(super) is_exact: bool,
 }
 
 impl WorkspaceOptions {
@@ -90,5 +92,12 @@ impl WorkspaceOptions {
     pub fn require_fabric(mut self, require: bool) -> Self {
         self.require_fabric = require;
         self
+    }
+
+    pub(super) fn check_peers(&self, group: &Group) -> Result<()> {
+        match &self.peers {
+            Some(Wanted::Only(ranks)) => ranks.iter().try_for_each(|&rank| group.check_rank(rank)),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! One rank's part of a workspace: a dedicated chunk, so that the offset is zero on all ranks.
+//! One rank's part of a workspace, or of one of a heap's chunks: a dedicated chunk, so that the offset is zero on all ranks.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
@@ -13,7 +13,46 @@ use crate::cache::Region;
 use crate::pool::Claimed;
 use crate::registrar::CommRef;
 use crate::sys::forked;
-use crate::{AllocOptions, Error, Pool, Result};
+use crate::{AllocOptions, Error, HandlePolicy, Pool, Result};
+
+/// Where a rank's parts come from, and how the ranks share them.
+#[derive(Clone)]
+pub(super) struct Supply {
+    pub(super) pool: Pool,
+    route: Route,
+}
+
+impl Supply {
+    pub(super) fn of(group: &Group) -> Self {
+        Self { pool: group.pool().clone(), route: group.0.layout.route.clone() }
+    }
+
+    /// A supply whose memory has the one handle type of `policy`. It has the same pool, if that will do.
+    pub(super) fn with_handles(&self, group: &Group, policy: HandlePolicy) -> Result<Self> {
+        let refuse = |cause: &str, remedy| {
+            Err(Error::Unsupported { what: "a registrar needs one handle type", cause: cause.into(), remedy })
+        };
+        let route = match (policy, &group.0.layout.route) {
+            (HandlePolicy::Auto, _) => return Ok(self.clone()),
+            (_, Route::None) => {
+                return refuse("cuMemAlloc memory has none", "Use pools with the VMM backing.");
+            }
+            (HandlePolicy::Fabric, Route::Fd(cause)) => {
+                let cause = cause.as_deref().unwrap_or("the pools have no fabric handles");
+                return refuse(
+                    cause,
+                    "Give all ranks one IMEX channel, or have that library use fd handles.",
+                );
+            }
+            (HandlePolicy::Fd, Route::Fabric) => {
+                Route::Fd(Some("a heap's registrar needs fd handles".into()))
+            }
+            (_, route) => route.clone(),
+        };
+        let is_fit = self.pool.info().handles == route.handles();
+        Ok(Self { pool: if is_fit { self.pool.clone() } else { group.pool().sibling(policy)? }, route })
+    }
+}
 
 /// Dropping it undoes all of it, locally.
 pub(super) struct Part {
@@ -27,14 +66,19 @@ pub(super) struct Part {
 /// A chunk's registrations for a workspace. They go with it, or a later buffer in that chunk would be registered on
 /// this rank alone.
 pub(super) struct Registrations {
-    chunk: Arc<Region>,
+    pub(super) chunk: Arc<Region>,
     comms: Vec<CommRef>,
 }
 
 impl Registrations {
-    fn add(&mut self, comms: &[CommRef]) -> Result<Votes> {
+    /// `None` stands for a communicator that this rank is not in.
+    fn add<'a>(&mut self, comms: impl IntoIterator<Item = Option<&'a CommRef>>) -> Result<Votes> {
         let mut votes = Votes::default();
         for comm in comms {
+            let Some(comm) = comm else {
+                votes.cast(None)?;
+                continue;
+            };
             let lease = comm.acquire(&self.chunk)?;
             if !self.comms.iter().any(|known| known.id() == comm.id()) {
                 self.comms.push(comm.clone());
@@ -45,13 +89,23 @@ impl Registrations {
     }
 
     /// **Collective.** Registers with further communicators on all ranks, or on none.
-    pub(super) fn extend(&mut self, channel: &mut Channel, comms: &[CommRef]) -> Result<()> {
+    pub(super) fn extend<'a>(
+        &mut self,
+        channel: &mut Channel,
+        comms: impl IntoIterator<Item = Option<&'a CommRef>>,
+    ) -> Result<()> {
         self.comms.retain(|comm| comm.check_open().is_ok());
         let before = self.comms.len();
         let agreed = channel.round(self.add(comms)).and_then(|all| Votes::tally(&all, "communicator"));
         agreed
             .map(drop)
             .inspect_err(|_| self.comms.drain(before..).for_each(|comm| comm.withdraw(&self.chunk)))
+    }
+
+    /// Undoes a registration and its window, whose work has finished.
+    pub(super) fn remove(&mut self, comm: &CommRef) {
+        self.comms.retain(|known| known.id() != comm.id());
+        comm.withdraw(&self.chunk);
     }
 }
 
@@ -76,45 +130,51 @@ impl Part {
     pub(super) fn new(
         group: &Group,
         channel: &mut Channel,
+        supply: &Supply,
         bytes: usize,
         options: &WorkspaceOptions,
     ) -> Result<Self> {
-        group.pool().undoing_growth(|| {
-            let local = Self::local(group.pool(), &group.0.layout.route, bytes, options);
+        supply.pool.undoing_growth(|| {
+            let local = Self::local(supply, bytes, options);
             let ((mut part, _), votes) = channel.after(local, |(_, votes)| *votes)?;
             Votes::tally(&votes, "communicator")?;
-            let chunk = &part.registrations.chunk;
             if let Some(wanted) = &options.peers {
-                part.peers = Peers::map(group, channel, chunk, wanted)?;
+                part.peers = Peers::map(group, channel, &part, wanted)?;
             }
             part.check_required(options)?;
             if let Some(comm) = &options.window {
-                part.window = Window::open(group, channel, comm, chunk, bytes)?;
+                part.window = Window::open(group, channel, Some(comm), &part)?;
             }
             part.check_required(options)?;
             let runtime = group.pool().device().runtime();
-            runtime.note_fallback("group_fabric", part.peers.route.fallback());
+            runtime.note_fallback("group_fabric", part.peers.addresses.route.fallback());
             runtime.note_fallback("peers", part.peers.fallback.as_ref());
             runtime.note_fallback("window", part.window.fallback());
             Ok(part)
         })
     }
 
-    fn local(pool: &Pool, route: &Route, bytes: usize, options: &WorkspaceOptions) -> Result<(Self, Votes)> {
+    fn local(
+        Supply { pool, route }: &Supply,
+        bytes: usize,
+        options: &WorkspaceOptions,
+    ) -> Result<(Self, Votes)> {
         // For a window NCCL maps whole chunks, and symmetric ones must have one size.
-        let dedicated = AllocOptions::new().dedicated(true).exact(options.window.is_some());
+        let dedicated =
+            AllocOptions::new().dedicated(true).exact(options.is_exact || options.window.is_some());
         let labelled = options.label.iter().fold(dedicated, |options, label| options.label(label.clone()));
         let buffer = Claimed::new(pool.alloc_with(bytes, &labelled)?)?;
         let registrations = Registrations { chunk: pool.chunk_at(buffer.address())?, comms: Vec::new() };
         let mut part =
             Self { window: Window::Unasked, peers: Peers::none(route.clone()), registrations, buffer };
-        let comms: Vec<_> = options.comms.iter().chain(&options.window).cloned().collect();
-        part.registrations.add(&comms).map(|votes| (part, votes))
+        part.registrations
+            .add(options.comms.iter().chain(&options.window).map(Some))
+            .map(|votes| (part, votes))
     }
 
     /// All ranks have the same fallbacks, so this needs no round.
     fn check_required(&self, options: &WorkspaceOptions) -> Result<()> {
-        let route = &self.peers.route;
+        let route = &self.peers.addresses.route;
         let no_fabric = (!route.handles().fabric).then(|| route.fallback().unwrap_or("the pools have none"));
         let demands = [
             (

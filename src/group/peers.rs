@@ -6,19 +6,21 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::Group;
 use super::options::Wanted;
+use super::part::Part;
 use super::survey::{Route, try_fabric};
 use super::wire::Channel;
 use crate::cache::Region;
 use crate::memory::socket::{Connection, Deadline, Listener, Name};
 use crate::sys::CudaError;
 use crate::sys::vmm::Physical;
-use crate::{Error, Import, Result};
+use crate::{Error, Import, Pool, Result};
 
 /// Only a socket whose queue is full makes a rank wait.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -44,20 +46,28 @@ struct Outcome {
     refusal: i32,
 }
 
-pub(super) struct Peers {
+/// Where this rank has its peers' parts.
+pub(super) struct Addresses {
     pub(super) route: Route,
     /// The near ones that were asked for; `None` where the GPUs have no path.
-    near: BTreeMap<usize, Option<Import>>,
+    near: BTreeMap<usize, Option<usize>>,
+}
+
+pub(super) struct Peers {
+    pub(super) addresses: Arc<Addresses>,
     /// The first pair of all that is not mapped.
     pub(super) fallback: Option<String>,
+    _imports: Vec<Import>,
 }
 
 /// One rank's attempt to map its peers by one route.
 struct Attempt<'a> {
     group: &'a Group,
+    pool: &'a Pool,
     chunk: &'a Region,
     wanted: &'a [usize],
-    peers: Peers,
+    addresses: Addresses,
+    imports: Vec<Import>,
 }
 
 fn with_peer(peer: usize) -> impl Fn(Error) -> Error {
@@ -69,7 +79,8 @@ fn with_peer(peer: usize) -> impl Fn(Error) -> Error {
 
 impl Attempt<'_> {
     fn near(&self) -> Vec<usize> {
-        let is_near = |&peer: &usize| self.group.0.layout.joins(&self.peers.route, self.group.rank(), peer);
+        let is_near =
+            |&peer: &usize| self.group.0.layout.joins(&self.addresses.route, self.group.rank(), peer);
         self.wanted.iter().copied().filter(is_near).collect()
     }
 
@@ -83,17 +94,19 @@ impl Attempt<'_> {
             Err(Error::Cuda(error)) if NO_PATH.contains(&error.code) => None,
             import => Some(import.map_err(with_peer(peer))?),
         };
-        self.peers.near.insert(peer, import);
+        self.addresses.near.insert(peer, import.as_ref().map(Import::address));
+        self.imports.extend(import);
         Ok(())
     }
 
     fn outcome(&self) -> Outcome {
-        let unmapped = self.wanted.iter().find(|&&peer| self.peers.address(peer).is_none());
+        let unmapped =
+            self.wanted.iter().find(|peer| self.addresses.near.get(peer).is_none_or(Option::is_none));
         Outcome { unmapped_peer: unmapped.map_or(0, |&peer| peer as u32 + 1), ..Outcome::zeroed() }
     }
 
     fn by_fabric(&mut self, channel: &mut Channel) -> Result<Vec<Outcome>> {
-        let (group, pool) = (self.group, self.group.pool());
+        let (group, pool) = (self.group, self.pool);
         let is_alone = (0..group.size()).all(|rank| rank == group.rank() || !group.is_near(rank));
         let export = || pool.share(self.chunk, Physical::export_fabric).map(|handle| handle.0);
         let handle = if is_alone { Ok([0; 64]) } else { export() };
@@ -138,7 +151,7 @@ impl Attempt<'_> {
     fn serve(&self, listener: &Listener) -> Result<()> {
         let mut next = listener.waiting()?;
         if next.is_some() {
-            let fd = self.group.pool().share(self.chunk, Physical::export_fd)?;
+            let fd = self.pool.share(self.chunk, Physical::export_fd)?;
             while let Some(importer) = next {
                 importer.send(Some(fd.as_fd()))?;
                 next = listener.waiting()?;
@@ -150,20 +163,28 @@ impl Attempt<'_> {
 
 impl Peers {
     pub(super) fn none(route: Route) -> Self {
-        Self { route, near: BTreeMap::new(), fallback: None }
+        Self { addresses: Arc::new(Addresses::none(route)), fallback: None, _imports: Vec::new() }
     }
 
     /// **Collective.** If any near pair cannot use fabric handles, all ranks start again with fds.
-    pub(super) fn map(group: &Group, channel: &mut Channel, chunk: &Region, wanted: &Wanted) -> Result<Self> {
+    pub(super) fn map(group: &Group, channel: &mut Channel, part: &Part, wanted: &Wanted) -> Result<Self> {
         let mut wanted = match wanted {
             Wanted::All => (0..group.size()).collect(),
             Wanted::Only(ranks) => ranks.clone(),
         };
         wanted.retain(|&peer| peer != group.rank());
-        let mut attempt =
-            Attempt { group, chunk, wanted: &wanted, peers: Self::none(group.0.layout.route.clone()) };
+        let (pool, chunk, wanted) = (&part.buffer.pool(), &part.registrations.chunk, &wanted);
+        let mut route = part.peers.addresses.route.clone();
         loop {
-            let outcomes = match attempt.peers.route {
+            let mut attempt = Attempt {
+                group,
+                pool,
+                chunk,
+                wanted,
+                addresses: Addresses::none(route),
+                imports: Vec::new(),
+            };
+            let outcomes = match attempt.addresses.route {
                 Route::Fabric => attempt.by_fabric(channel),
                 Route::Fd(_) => attempt.by_fd(channel),
                 Route::None => channel.round(Ok(attempt.outcome())),
@@ -173,28 +194,38 @@ impl Peers {
                 all.find_map(|(rank, outcome)| Some((rank, peer(outcome).checked_sub(1)? as usize)))
             };
             let Some((rank, peer)) = first(|outcome| outcome.refusing_peer) else {
-                let mut peers = attempt.peers;
-                peers.fallback =
-                    first(|outcome| outcome.unmapped_peer).map(|pair| peers.obstacle(group, pair));
-                return Ok(peers);
+                let Attempt { addresses, imports, .. } = attempt;
+                let fallback =
+                    first(|outcome| outcome.unmapped_peer).map(|pair| addresses.obstacle(group, pair));
+                return Ok(Self { addresses: Arc::new(addresses), fallback, _imports: imports });
             };
-            attempt.peers = Self::none(Route::after_refusal(rank, peer, outcomes[rank].refusal));
+            route = Route::after_refusal(rank, peer, outcomes[rank].refusal);
         }
     }
+}
 
-    pub(super) fn address(&self, peer: usize) -> Option<usize> {
-        self.near.get(&peer)?.as_ref().map(Import::address)
+impl Addresses {
+    fn none(route: Route) -> Self {
+        Self { route, near: BTreeMap::new() }
     }
 
-    /// Why this rank has no address for `peer`.
-    pub(super) fn refusal(&self, group: &Group, peer: usize) -> Error {
-        let rank = group.rank();
-        if group.0.layout.joins(&self.route, rank, peer) && !self.near.contains_key(&peer) {
-            return Error::invalid(format!(
+    /// Where the part of `peer`, which is another rank, starts, or why this rank has no address for it.
+    #[inline]
+    pub(super) fn of(&self, group: &Group, peer: usize) -> Result<usize> {
+        let (rank, mapped) = (group.rank(), self.near.get(&peer));
+        if let Some(&Some(address)) = mapped {
+            return Ok(address);
+        }
+        group.check_rank(peer)?;
+        if mapped.is_none() && group.0.layout.joins(&self.route, rank, peer) {
+            return Err(Error::invalid(format!(
                 "rank {peer} is not among this workspace's peers. Name it in the options."
-            ));
+            )));
         }
-        Error::Unreachable(format!("{}. Reach it through NCCL or MPI.", self.obstacle(group, (rank, peer))))
+        Err(Error::Unreachable(format!(
+            "{}. Reach it through NCCL or MPI.",
+            self.obstacle(group, (rank, peer))
+        )))
     }
 
     fn obstacle(&self, group: &Group, (rank, peer): (usize, usize)) -> String {

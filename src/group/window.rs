@@ -5,9 +5,10 @@ use bytemuck::{Pod, Zeroable};
 use rustc_hash::FxHashMap;
 
 use super::Group;
-use super::wire::{Channel, dissenter};
-use crate::cache::{Lease, Region};
-use crate::registrar::{CommRef, WindowName};
+use super::part::Part;
+use super::wire::Channel;
+use crate::cache::Lease;
+use crate::registrar::{CommRef, Entered, WindowName};
 use crate::sync::unique_id;
 use crate::sys::nccl::version_text;
 use crate::{Error, Result};
@@ -25,7 +26,7 @@ pub(super) enum Window {
     Unavailable(String),
 }
 
-/// A rank's place in its communicator, and the windows that it has open there.
+/// A rank's place in its communicator, and the windows that it has open there. A rank that is in none has a size of zero.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Member {
@@ -40,6 +41,21 @@ struct Member {
     padding: u32,
 }
 
+impl Member {
+    fn of(entered: &Entered<'_>, maker: u64) -> Result<Self> {
+        let ((rank, size), open) = (entered.place()?, entered.windows());
+        Ok(Self {
+            number: unique_id(),
+            rank: rank as u32,
+            size: size as u32,
+            version: entered.version(),
+            windows: checksum(open.iter()),
+            own_windows: checksum(open.iter().filter(|name| name.group == maker)),
+            padding: 0,
+        })
+    }
+}
+
 fn checksum<'a>(names: impl Iterator<Item = &'a WindowName>) -> u32 {
     crc32fast::hash(bytemuck::cast_slice(&Vec::from_iter(names.copied())))
 }
@@ -47,7 +63,8 @@ fn checksum<'a>(names: impl Iterator<Item = &'a WindowName>) -> u32 {
 /// The first member that is in no whole communicator of members with its `key`. Whole communicators of one size
 /// have each rank equally often.
 fn stray(members: &[Member], key: impl Fn(&Member) -> u32) -> Option<usize> {
-    let place = |member: &Member, step: u32| (key(member), member.size, (member.rank + step) % member.size);
+    let place =
+        |member: &Member, step: u32| (key(member), member.size, (member.rank + step) % member.size.max(1));
     let mut counts = FxHashMap::<_, usize>::default();
     members.iter().for_each(|member| *counts.entry(place(member, 0)).or_default() += 1);
     members.iter().position(|member| counts.get(&place(member, 0)) != counts.get(&place(member, 1)))
@@ -62,8 +79,10 @@ fn check_members(members: &[Member]) -> Result<()> {
              too. Name the same communicator, or each rank's part of one split."
         )));
     }
-    match dissenter(members, |member| member.own_windows).or_else(|| stray(members, |member| member.windows))
-    {
+    let mut inside = members.iter().enumerate().filter(|(_, member)| member.size > 0);
+    let own_windows = inside.next().map(|(_, first)| first.own_windows);
+    let dissenter = inside.find(|(_, member)| Some(member.own_windows) != own_windows).map(|(rank, _)| rank);
+    match dissenter.or_else(|| stray(members, |member| member.windows)) {
         None => Ok(()),
         Some(rank) => Err(Error::RanksDisagree(format!(
             "rank {rank} and another have different windows open, so NCCL would place the new one at different \
@@ -72,58 +91,57 @@ fn check_members(members: &[Member]) -> Result<()> {
     }
 }
 
+/// **Collective.** Fails unless all ranks of each communicator that a rank names are in the call, and name it too.
+pub(super) fn check_whole(channel: &mut Channel, comm: Option<&CommRef>) -> Result<()> {
+    let mine = comm.map_or(Ok(Member::zeroed()), |comm| Member::of(&comm.enter()?, channel.group));
+    check_members(&channel.round(mine)?)
+}
+
 impl Window {
-    /// **Collective.** Makes a window of the first `bytes` of a chunk that is registered with `comm`.
+    /// **Collective.** Makes a window of a part that is registered with `comm`. A rank with none only takes part.
     pub(super) fn open(
         group: &Group,
         channel: &mut Channel,
-        comm: &CommRef,
-        chunk: &Region,
-        bytes: usize,
+        comm: Option<&CommRef>,
+        part: &Part,
     ) -> Result<Self> {
-        let maker = channel.group;
-        let prepare = || {
+        let (maker, chunk) = (channel.group, &part.registrations.chunk);
+        let prepare = |comm| {
             // A thread that holds one lock only tries another, and the rounds below must not fail for that.
             let transport = group.0.transport.as_ref().map(CommRef::lock).transpose()?;
-            let entered = comm.enter()?;
-            let (rank, size) = entered.place()?;
-            let open = entered.windows();
-            let member = Member {
-                number: unique_id(),
-                rank: rank as u32,
-                size: size as u32,
-                version: entered.version(),
-                windows: checksum(open.iter()),
-                own_windows: checksum(open.iter().filter(|name| name.group == maker)),
-                padding: 0,
-            };
-            Ok((member, comm.acquire(chunk)?, entered, transport))
+            let entered = CommRef::enter(comm)?;
+            Ok((Member::of(&entered, maker)?, comm.acquire(chunk)?, entered, transport))
         };
-        let ((_, lease, entered, _transport), members) = channel.after(prepare(), |prepared| prepared.0)?;
+        let outsider = Member { number: unique_id(), ..Member::zeroed() };
+        let (prepared, members) =
+            channel.after(comm.map(prepare).transpose(), |it| it.as_ref().map_or(outsider, |it| it.0))?;
         check_members(&members)?;
-        if let Some(rank) = members.iter().position(|member| member.version < OLDEST) {
+        if let Some(rank) = members.iter().position(|member| member.size > 0 && member.version < OLDEST) {
             let version = version_text(members[rank].version);
             return Ok(Self::Unavailable(format!(
                 "rank {rank} has NCCL {version}, and windows came with 2.27"
             )));
         }
-        let opened =
-            entered.open_window(&lease, bytes, WindowName { group: maker, number: members[0].number });
-        if !matches!(opened, Ok(None)) {
-            // Peers may have mapped it.
-            group.pool().expose(chunk);
-        }
-        let (handle, have) = channel.after(opened, |handle| u8::from(handle.is_some()))?;
-        match (handle, have.iter().position(|&has| has == 0)) {
-            (Some(handle), None) => Ok(Self::Open { handle, lease }),
-            (_, rank) => {
-                entered.close_window(&lease);
-                Ok(Self::Unavailable(format!(
-                    "NCCL has no symmetric memory for the communicator of rank {}; NCCL_DEBUG=INFO shows why",
-                    rank.unwrap_or(group.rank())
-                )))
+        let name = WindowName { group: maker, number: members[0].number };
+        let open = |(_, lease, entered, _): &(_, Lease, Entered<'_>, _)| {
+            let opened = entered.open_window(lease, part.buffer.bytes(), name);
+            if !matches!(opened, Ok(None)) {
+                // Peers may have mapped it.
+                part.buffer.pool().expose(chunk);
             }
-        }
+            opened
+        };
+        let opened = prepared.as_ref().map_or(Ok(None), open);
+        let (handle, have) = channel.after(opened, |handle| u8::from(handle.is_some() || comm.is_none()))?;
+        let Some(rank) = have.iter().position(|&has| has == 0) else {
+            return Ok(prepared
+                .zip(handle)
+                .map_or(Self::Unasked, |((_, lease, ..), handle)| Self::Open { handle, lease }));
+        };
+        prepared.iter().for_each(|(_, lease, entered, _)| entered.close_window(lease));
+        Ok(Self::Unavailable(format!(
+            "NCCL has no symmetric memory for the communicator of rank {rank}; NCCL_DEBUG=INFO shows why"
+        )))
     }
 
     /// `None` too once its registrar was dropped or abandoned.

@@ -50,6 +50,15 @@ pub(super) enum Call {
     Check,
     Agree,
     Reallocate,
+    MakeHeap,
+    HeapAlloc,
+    HeapReserve,
+    HeapTrim,
+    AddWindow,
+    RemoveWindow,
+    Routes,
+    AddRegistrar,
+    RemoveRegistrar,
 }
 
 fn describe(call: u16) -> &'static str {
@@ -61,6 +70,15 @@ fn describe(call: u16) -> &'static str {
         "checking registrations",
         "agreeing on an outcome",
         "reallocating a workspace",
+        "making a heap",
+        "allocating from a heap",
+        "reserving in a heap",
+        "trimming a heap",
+        "adding windows to a heap",
+        "removing windows from a heap",
+        "asking for a heap's routes",
+        "adding a registrar to a heap",
+        "removing a registrar from a heap",
     ];
     calls.get(usize::from(call)).unwrap_or(&"in an unknown call")
 }
@@ -76,8 +94,9 @@ pub(super) struct Channel {
     /// Tells groups apart that use one communicator. Zero while joining.
     pub(super) group: u64,
     pub(super) call: Call,
-    /// How many workspaces were made, which names the next.
+    /// How many workspaces and heaps were made, which names the next.
     pub(super) workspaces: u64,
+    pub(super) heaps: u32,
     all_gather: AllGather,
     broken: Option<Error>,
     frames: Vec<Frame>,
@@ -91,7 +110,16 @@ impl Channel {
             )));
         }
         let frames = vec![Frame::zeroed(); size];
-        Ok(Self { rank, group: 0, call: Call::Join, workspaces: 0, all_gather, broken: None, frames })
+        Ok(Self {
+            rank,
+            group: 0,
+            call: Call::Join,
+            workspaces: 0,
+            heaps: 0,
+            all_gather,
+            broken: None,
+            frames,
+        })
     }
 
     /// Gives every rank's value, or on every rank the same error: that of the lowest rank that has one.

@@ -8,8 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::options::Wanted;
-use super::part::Part;
+use super::part::{Part, Supply};
 use super::survey::Route;
 use super::wire::{Call, Channel, dissenter};
 use super::{Group, WorkspaceOptions};
@@ -131,7 +130,7 @@ impl<T: Pod> Workspace<T> {
         self.options.comms.retain(|comm| comm.check_open().is_ok());
         self.plan(&mut channel, self.check_usable(&comms).map(|()| self.len))?;
         if let Some(part) = &mut self.part {
-            part.registrations.extend(&mut channel, &comms)?;
+            part.registrations.extend(&mut channel, comms.iter().map(Some))?;
         }
         for comm in comms {
             if !self.options.comms.iter().any(|known| known.id() == comm.id()) {
@@ -144,10 +143,7 @@ impl<T: Pod> Workspace<T> {
     fn check_usable(&self, comms: &[CommRef]) -> Result<()> {
         let runtime = self.group.pool().device().runtime();
         comms.iter().chain(&self.options.window).try_for_each(|comm| comm.check_usable_in(runtime))?;
-        match &self.options.peers {
-            Some(Wanted::Only(ranks)) => ranks.iter().try_for_each(|&rank| self.group.check_rank(rank)),
-            _ => Ok(()),
-        }
+        self.options.check_peers(&self.group)
     }
 
     fn propose(&self, len: usize) -> Result<Plan> {
@@ -193,8 +189,8 @@ impl<T: Pod> Workspace<T> {
     /// Moves to new memory. The old goes only once all ranks have the new.
     fn provide(&mut self, channel: &mut Channel, bytes: usize) -> Result<()> {
         if bytes > 0 {
-            self.part =
-                Some(Part::new(&self.group, channel, bytes.next_multiple_of(GRANULE), &self.options)?);
+            let (supply, bytes) = (Supply::of(&self.group), bytes.next_multiple_of(GRANULE));
+            self.part = Some(Part::new(&self.group, channel, &supply, bytes, &self.options)?);
         }
         Ok(())
     }
@@ -271,9 +267,7 @@ impl<T> Workspace<T> {
     pub fn peer(&self, rank: usize) -> Result<usize> {
         self.group.check_rank(rank)?;
         match &self.part {
-            Some(Part { peers, .. }) if rank != self.group.rank() => {
-                peers.address(rank).ok_or_else(|| peers.refusal(&self.group, rank))
-            }
+            Some(Part { peers, .. }) if rank != self.group.rank() => peers.addresses.of(&self.group, rank),
             _ => Ok(self.address()),
         }
     }
@@ -284,7 +278,7 @@ impl<T> Workspace<T> {
     }
 
     fn route(&self) -> &Route {
-        self.part.as_ref().map_or(&self.group.0.layout.route, |part| &part.peers.route)
+        self.part.as_ref().map_or(&self.group.0.layout.route, |part| &part.peers.addresses.route)
     }
 
     /// The handle type that the ranks agreed on for it: the [group's](Group::handles), unless an import was refused.

@@ -168,6 +168,13 @@ impl Source {
         Ok(())
     }
 
+    /// Leaves a source that has fabric handles with those alone.
+    pub(crate) fn without_fd(mut self) -> Self {
+        self.prop.iter_mut().for_each(|prop| prop.handle_types &= !abi::HANDLE_POSIX_FD);
+        self.template.handles.fd = false;
+        self
+    }
+
     /// Whether giving a region back waits for the whole context, as `cuMemFree` does.
     pub(crate) fn release_blocks(&self) -> bool {
         self.prop.is_none()

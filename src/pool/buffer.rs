@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::bound::Binding;
 use super::calls::{self, On};
 use super::executor::Executor;
-use super::{AllocOptions, Inner, Pool};
+use super::{AllocOptions, Inner, Pool, Tenant};
 use crate::registrar::{CpuMapping, Gdrcopy};
 use crate::sys::AsStream;
 use crate::{Error, Result};
@@ -38,7 +38,7 @@ impl Keeper {
     }
 }
 
-/// `len` elements of GPU memory from a [`Pool`], which it keeps alive.
+/// `len` elements of GPU memory from a [`Pool`] or a [`Heap`](crate::Heap), which it keeps alive.
 ///
 /// Dropping a buffer from a [`BoundStream`](crate::BoundStream) frees it in that stream's order. Dropping any other is
 /// **blocking**: use [`free_on`](Self::free_on) to avoid that.
@@ -70,6 +70,11 @@ impl<T: Pod> Buffer<T> {
 }
 
 impl<T> Buffer<T> {
+    /// One that a [`Tenant`] of the pool's runtime has cut.
+    pub(crate) fn of_tenant(pool: &Pool, address: usize, len: usize) -> Self {
+        Self { address, len, keeper: Keeper::Pool(pool.0.clone()), _elements: PhantomData }
+    }
+
     /// Its GPU address; zero if it is empty.
     pub fn address(&self) -> usize {
         self.address
@@ -173,6 +178,11 @@ impl Claimed {
         buffer.keeper.executor().lock().notes_mut(buffer.address)?.is_claimed = true;
         Ok(Self(buffer))
     }
+
+    /// From now on, frees and marks of its addresses go to `tenant`, which is kept until this is dropped.
+    pub(crate) fn sublet(&self, tenant: Arc<dyn Tenant>) {
+        self.keeper.executor().tenants.add(self.address..self.address + self.bytes(), tenant);
+    }
 }
 
 impl std::ops::Deref for Claimed {
@@ -186,6 +196,7 @@ impl std::ops::Deref for Claimed {
 impl Drop for Claimed {
     fn drop(&mut self) {
         if !crate::sys::forked() {
+            self.keeper.executor().tenants.remove(self.address);
             let _ =
                 self.keeper.executor().lock().notes_mut(self.address).map(|notes| notes.is_claimed = false);
         }

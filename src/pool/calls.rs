@@ -14,6 +14,7 @@ use super::plan::Taker;
 use super::search::Search;
 use super::spin::SpinGuard;
 use super::streams::{Handle, Hold, Running, StreamKey, Tether, id_of};
+use super::tenant::After;
 use crate::sync::MutexGuard;
 use crate::sys::{AsStream, Capture, CudaError, StreamRef, not_forked};
 use crate::{Error, Result};
@@ -151,6 +152,9 @@ pub(super) fn free(pool: &Arc<Executor>, address: usize) -> Result<()> {
     if address == 0 {
         return Ok(());
     }
+    if let Some(tenant) = pool.tenants.at(address) {
+        return tenant.free(address, After::Waiting);
+    }
     let pool = &pool.clone();
     pool.lock().buffer(address)?;
     let stamp = pool.synchronize()?;
@@ -166,6 +170,9 @@ pub(super) fn free_finished(pool: &Arc<Executor>, address: usize) -> Result<()> 
     if address == 0 {
         return Ok(());
     }
+    if let Some(tenant) = pool.tenants.at(address) {
+        return tenant.free(address, After::Nothing);
+    }
     let pool = &pool.clone();
     tell_watchers(pool, address);
     let users = users_of(&pool.lock(), address)?;
@@ -176,6 +183,9 @@ pub(super) fn free_finished(pool: &Arc<Executor>, address: usize) -> Result<()> 
 /// Frees a buffer whose GPU work is unknown. Its memory is reused only after the next wait for the context.
 pub(super) fn abandon(pool: &Executor, address: usize) -> Result<()> {
     not_forked()?;
+    if let Some(tenant) = pool.tenants.at(address) {
+        return tenant.free(address, After::UnknownWork);
+    }
     let mut ledger = pool.lock();
     let wait = ledger.wait_without_event(None);
     ledger.end_buffer(address, Freeing::After(wait))
@@ -184,6 +194,9 @@ pub(super) fn abandon(pool: &Executor, address: usize) -> Result<()> {
 /// As `abandon`, for a caller's free. It calls no driver, and returns the buffer's size.
 pub(super) fn put_off_free(pool: &Executor, address: usize) -> Result<usize> {
     not_forked()?;
+    if let Some(tenant) = pool.tenants.at(address) {
+        return tenant.free(address, After::UnknownWork).map(|()| 0);
+    }
     let (_, live) = pool.lock().buffer(address)?;
     tell_watchers(pool, address);
     abandon(pool, address).map(|()| live.bytes)
@@ -280,6 +293,9 @@ fn free_any(pool: &Arc<Executor>, address: usize, on: On<'_>) -> Result<()> {
         }
         Err(error) => return Err(error),
     };
+    if let Some(tenant) = pool.tenants.at(address) {
+        return tenant.free(address, After::Stream(on.stream));
+    }
     let running = (capture == Capture::None).then(|| on.running(pool)).transpose()?;
     tell_watchers(pool, address);
     match running {
@@ -356,6 +372,9 @@ pub(super) fn mark_used(pool: &Executor, address: usize, stream: StreamRef<'_>) 
     if address == 0 {
         return Ok(());
     }
+    if let Some(tenant) = pool.tenants.at(address) {
+        return tenant.mark(address, stream);
+    }
     pool.lock().buffer(address)?;
     let wait = match stream.capture(pool.context())? {
         Capture::Active => {
@@ -396,6 +415,9 @@ pub(super) fn tie_to_graph(pool: &Executor, address: usize, stream: StreamRef<'_
     }
     if address == 0 {
         return Ok(());
+    }
+    if let Some(tenant) = pool.tenants.at(address) {
+        return tenant.mark(address, stream);
     }
     let graph = pool.watch_graph(stream)?;
     pool.lock().mark(address, Wait::Graph(graph))

@@ -13,6 +13,7 @@ use super::ledger::{ChunkRecord, Cover, Goal, Greed, Ledger, Pending, Readiness,
 use super::plan::{Amount, MOST_BUSY_VISITS, Taker};
 use super::registry::Registry;
 use super::streams::{Handle, Running};
+use super::tenant::Tenants;
 use crate::cache::{Cache, Kept, Watchers};
 use crate::device::MemoryKind;
 use crate::memory::Source;
@@ -30,6 +31,7 @@ pub(crate) struct Executor {
     pub(super) source: Source,
     pub(super) lanes: Arc<Lanes>,
     pub(super) watchers: Arc<Watchers>,
+    pub(super) tenants: Arc<Tenants>,
     pub(super) cache: Arc<Cache>,
     pub(super) options: PoolOptions,
     pub(super) max_idle: usize,
@@ -61,6 +63,7 @@ impl Executor {
             returned: registry.returned_to(site_of(&source)),
             registry: Arc::downgrade(registry),
             watchers: cache.watchers.clone(),
+            tenants: registry.tenants.clone(),
             cache: cache.clone(),
             committed: Condvar::new(),
             source,

@@ -87,6 +87,11 @@ impl Pool {
     /// unless the options say otherwise. That chunk gets no further buffers, and is released with its last.
     pub fn export(&self, address: usize, options: &ExportOptions) -> Result<Export> {
         not_forked()?;
+        if self.0.executor.tenants.at(address).is_some() {
+            return Err(Error::invalid(format!(
+                "{address:#x} is in a heap, whose chunks are shared only within its group. Ask the heap for a peer's address."
+            )));
+        }
         let (span, bytes) = {
             let ledger = self.0.executor.lock();
             let (lane, live) = ledger.buffer(address)?;

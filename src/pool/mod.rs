@@ -13,13 +13,14 @@ mod lane;
 mod ledger;
 mod live;
 mod options;
-mod placement;
+pub(crate) mod placement;
 mod plan;
 mod registry;
 mod report;
 mod search;
 mod spin;
 mod streams;
+mod tenant;
 
 use std::fmt;
 use std::sync::Arc;
@@ -36,8 +37,9 @@ pub use options::{AllocOptions, PoolOptions};
 pub(crate) use registry::Registry;
 pub use report::{BufferInfo, ChunkInfo, PoolInfo, PoolSnapshot, PoolStats, Query};
 pub(crate) use report::{check_invariants, snapshot_of};
+pub(crate) use tenant::{After, Tenant};
 
-use crate::memory::Source;
+use crate::memory::{HandlePolicy, Source};
 use crate::sys::{AsStream, SharedStream, forked, not_forked};
 use crate::{Device, Error, Registrar, Result, Runtime};
 use buffer::Keeper;
@@ -152,6 +154,7 @@ impl Pool {
             options.handles.unwrap_or_default(),
             options.peer_access.unwrap_or_default(),
         )?;
+        let source = if options.is_without_fd { source.without_fd() } else { source };
         let executor = Executor::new(source, options, &runtime.cache, &runtime.pools)?;
         let inner = Inner::new(Arc::new(executor), device.clone(), true);
         runtime.pools.add(&inner);
@@ -339,6 +342,7 @@ impl Pool {
     /// the bytes released. Chunks that a lease or a graph holds stay, and the [statistics](Self::stats) show them.
     pub fn trim(&self, keep_bytes: usize) -> Result<usize> {
         not_forked()?;
+        self.0.executor.tenants.tidy();
         let released = self.0.release_all_but(keep_bytes, Readiness::Now)?;
         self.0.executor.lock().start_anew();
         Ok(released)
@@ -363,6 +367,20 @@ impl Pool {
     #[doc(hidden)]
     pub fn has_buffers(&self) -> bool {
         report::has_buffers(&self.0.executor)
+    }
+
+    /// **Blocking.** Waits for every context that can use its memory.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.0.executor.synchronize().map(drop)
+    }
+
+    /// A new pool like this one, whose memory has the one handle type of `policy`.
+    pub(crate) fn sibling(&self, policy: HandlePolicy) -> Result<Self> {
+        let options = self.0.executor.options.clone().handles(policy);
+        Self::with_options(
+            self.device(),
+            PoolOptions { is_without_fd: policy == HandlePolicy::Fabric, ..options },
+        )
     }
 
     /// Gives the chunk at `base` back to the driver, if it is idle and not a reservation.

@@ -17,6 +17,8 @@ pub struct PoolOptions {
     pub(super) limit: Option<usize>,
     pub(super) max_idle: Option<usize>,
     pub(super) chunk_bytes: Option<usize>,
+    /// For a library that takes only memory with just a fabric handle.
+    pub(super) is_without_fd: bool,
 }
 
 impl PoolOptions {

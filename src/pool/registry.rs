@@ -9,6 +9,7 @@ use super::executor::Executor;
 use super::ledger::Readiness;
 use super::plan::{Amount, Taker};
 use super::report::has_buffers;
+use super::tenant::Tenants;
 use crate::Result;
 use crate::sync::{Mutex, Thread};
 
@@ -28,6 +29,7 @@ pub(crate) struct Registry {
     pools: Mutex<Pools>,
     /// Held while chunks go back for an outsider, so that a second one does not try again before they have gone.
     relieving: Mutex<()>,
+    pub(super) tenants: Arc<Tenants>,
 }
 
 impl Registry {

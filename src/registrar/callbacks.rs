@@ -109,6 +109,11 @@ impl<R: Register> RegistrarOps for Callbacks<R> {
     }
 }
 
+/// A user's callbacks for whole regions, whose failures and panics are errors.
+pub(crate) fn guarded(name: &str, user: impl Register) -> Box<dyn RegistrarOps> {
+    Box::new(Callbacks { name: name.into(), user, piece_bytes: usize::MAX })
+}
+
 impl Registrar {
     /// A registrar that calls your functions. When `register` fails, dead and then idle registrations are
     /// evicted and it is tried again.

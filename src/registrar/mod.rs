@@ -25,11 +25,12 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use callbacks::guarded;
 pub use callbacks::{Register, RegistrarOptions};
 pub use gdrcopy::{CpuMapping, Gdrcopy, GdrcopyOptions};
 pub(crate) use nccl::Holders;
 pub use nccl::{CommGuard, Nccl, NcclOptions};
-pub(crate) use nccl::{CommRef, WindowName, check_version as check_nccl_version};
+pub(crate) use nccl::{CommRef, Entered, WindowName, check_version as check_nccl_version};
 
 use crate::cache::{
     Cache, Closing, Discipline, Lease, Registering, RegistrarCore, RegistrarOps, RegistrarStats,

@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 
-pub(crate) use collective::{CommRef, WindowName};
+pub(crate) use collective::{CommRef, Entered, WindowName};
 use communicator::{Communicator, check_ready};
 use dashmap::Entry;
 pub(super) use holders::Hold;

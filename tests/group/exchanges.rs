@@ -13,7 +13,7 @@ crate::on_both_with_ranks!(
     one_rank_gets_a_window_or_the_reason
 );
 
-fn pool_and_registrar(rig: &Rig, rank: &Rank, options: PoolOptions) -> (Pool, Nccl) {
+pub fn pool_and_registrar(rig: &Rig, rank: &Rank, options: PoolOptions) -> (Pool, Nccl) {
     let runtime = Runtime::new(rig.platform.clone()).unwrap();
     let pool = Pool::with_options(&runtime.device(rank.context.ordinal()).unwrap(), options).unwrap();
     // SAFETY: the communicator outlives the rank's body.

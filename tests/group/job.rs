@@ -122,13 +122,29 @@ impl Process {
 
     /// All ranks call this, each with a range that it is in.
     pub fn nccl_of(&self, ranks: std::ops::Range<usize>) -> Nccl {
+        self.nccl_among(|rank| ranks.contains(&rank))
+    }
+
+    /// All ranks call this, each with a test that it passes itself.
+    pub fn nccl_among(&self, is_in: impl Fn(usize) -> bool) -> Nccl {
+        self.nccl_with(is_in, NcclOptions::new())
+    }
+
+    pub fn nccl_with(&self, is_in: impl Fn(usize) -> bool, options: NcclOptions) -> Nccl {
+        let ranks: Vec<_> = (0..self.size).filter(|&rank| is_in(rank)).collect();
         let (device, runtime) = (self.pool.device(), self.pool.device().runtime());
         let (api, _current) = (runtime.nccl().unwrap(), device.context().enter().unwrap());
-        let id = UniqueId(self.share(&api.unique_id().unwrap().0)[ranks.start][..].try_into().unwrap());
-        let comm = api.init_rank(ranks.len() as i32, id, (self.rank - ranks.start) as i32).unwrap();
+        let id = UniqueId(self.share(&api.unique_id().unwrap().0)[ranks[0]][..].try_into().unwrap());
+        let comm =
+            api.init_rank(ranks.len() as i32, id, ranks.binary_search(&self.rank).unwrap() as i32).unwrap();
         self.comms.lock().unwrap().push(comm);
         // SAFETY: the communicator is destroyed after the test's body has dropped the registrar.
-        unsafe { Nccl::with_options(runtime, comm, NcclOptions::new()) }.unwrap()
+        unsafe { Nccl::with_options(runtime, comm, options) }.unwrap()
+    }
+
+    /// The communicator that was made last.
+    pub fn last_comm(&self) -> RawComm {
+        *self.comms.lock().unwrap().last().unwrap()
     }
 }
 

@@ -5,6 +5,7 @@ mod agreement;
 mod common;
 mod descriptor;
 mod exchanges;
+mod heap;
 mod job;
 mod nonblocking;
 mod sharing;

@@ -60,6 +60,8 @@ pub mod group;
 
 pub mod workspace;
 
+pub mod heap;
+
 pub mod report;
 
 pub mod frameworks;

@@ -64,7 +64,7 @@ pub struct dunnage_registrar_ops {
     refusal:
         Option<unsafe extern "C" fn(user: *mut c_void, region: *const dunnage_pointer_info) -> *const c_char>,
     /// What errors and reports call the registrar.
-    name: *const c_char,
+    pub(crate) name: *const c_char,
     /// The most bytes to keep registered. The least recently used idle registrations make room.
     max_bytes: usize,
     /// The most registrations to keep.
@@ -75,11 +75,28 @@ pub struct dunnage_registrar_ops {
 }
 versioned!(dunnage_registrar_ops);
 
-struct Callbacks {
+impl dunnage_registrar_ops {
+    pub(crate) fn has_budget(&self) -> bool {
+        [self.max_bytes, self.max_entries, self.piece_bytes] != [0; 3]
+    }
+}
+
+pub(crate) struct Callbacks {
     register: unsafe extern "C" fn(*mut c_void, *mut c_void, usize, *mut *mut c_void) -> c_int,
     deregister: unsafe extern "C" fn(*mut c_void, *mut c_void, usize, *mut c_void),
     refusal: Option<unsafe extern "C" fn(*mut c_void, *const dunnage_pointer_info) -> *const c_char>,
     user: usize,
+}
+
+impl Callbacks {
+    pub(crate) fn new(ops: &dunnage_registrar_ops, user: *mut c_void) -> Result<Self> {
+        Ok(Self {
+            register: ops.register_region.ok_or_else(|| null("ops->register_region"))?,
+            deregister: ops.deregister_region.ok_or_else(|| null("ops->deregister_region"))?,
+            refusal: ops.refusal,
+            user: user as usize,
+        })
+    }
 }
 
 impl Register for Callbacks {
@@ -112,12 +129,7 @@ pub unsafe extern "C" fn dunnage_registrar_custom(
 ) -> dunnage_status {
     call(|| {
         let (out, ops) = (Out::new(out, "out")?, args::read(ops)?);
-        let callbacks = Callbacks {
-            register: ops.register_region.ok_or_else(|| null("ops->register_region"))?,
-            deregister: ops.deregister_region.ok_or_else(|| null("ops->deregister_region"))?,
-            refusal: ops.refusal,
-            user: user as usize,
-        };
+        let callbacks = Callbacks::new(&ops, user)?;
         let options = unless_zero(RegistrarOptions::new(), ops.max_bytes, RegistrarOptions::max_bytes);
         let options = unless_zero(options, ops.max_entries, RegistrarOptions::max_entries);
         let options = unless_zero(options, ops.piece_bytes, RegistrarOptions::piece_bytes);

@@ -117,6 +117,23 @@ unsafe fn nccls(registrars: *const *mut dunnage_registrar, count: usize) -> Resu
     args::slice(registrars, count, "registrars")?.iter().copied().map(nccl).collect()
 }
 
+/// The list of peers, if `peers` says that there is one.
+pub(crate) unsafe fn listed_peers(
+    peers: i32,
+    ranks: *const c_int,
+    count: usize,
+) -> Result<Option<Vec<usize>>> {
+    let ranks = args::slice(ranks, count, "peer_ranks")?;
+    match peers {
+        DUNNAGE_PEERS_LISTED => ranks.iter().copied().map(rank_of).collect::<Result<_>>().map(Some),
+        _ if !ranks.is_empty() => {
+            Err(invalid("`peer_ranks` would be ignored. Set `peers` to DUNNAGE_PEERS_LISTED."))
+        }
+        DUNNAGE_PEERS_ALL | 0 => Ok(None),
+        other => Err(unknown("peers", other, "DUNNAGE_PEERS_*")),
+    }
+}
+
 impl dunnage_workspace_options {
     unsafe fn options(&self) -> Result<WorkspaceOptions> {
         let mut options = WorkspaceOptions::new()
@@ -130,18 +147,11 @@ impl dunnage_workspace_options {
         if !self.window.is_null() {
             options = options.window(&nccl(self.window)?);
         }
-        let ranks = args::slice(self.peer_ranks, self.peer_count, "peer_ranks")?;
-        match self.peers {
-            DUNNAGE_PEERS_LISTED => {
-                Ok(options.peers(ranks.iter().copied().map(rank_of).collect::<Result<Vec<_>>>()?))
-            }
-            _ if !ranks.is_empty() => {
-                Err(invalid("`peer_ranks` would be ignored. Set `peers` to DUNNAGE_PEERS_LISTED."))
-            }
-            DUNNAGE_PEERS_ALL => Ok(options.all_peers()),
-            0 => Ok(options),
-            other => Err(unknown("peers", other, "DUNNAGE_PEERS_*")),
-        }
+        Ok(match listed_peers(self.peers, self.peer_ranks, self.peer_count)? {
+            Some(ranks) => options.peers(ranks),
+            None if self.peers == DUNNAGE_PEERS_ALL => options.all_peers(),
+            None => options,
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::classes::{Classes, class_of};
 use super::{Chunk, Span, Tier};
 
-pub(in crate::pool) type BlockId = u32;
+pub(crate) type BlockId = u32;
 /// A block of no size that is in no run. Links end in it, so that changing one needs no branch.
 pub(super) const NONE: BlockId = 0;
 

@@ -10,12 +10,12 @@ use super::{Chunk, Need, Span, Tier, bytes_of};
 
 /// The two ends of a run. Cutting and joining blocks never changes them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::pool) struct Run {
+pub(crate) struct Run {
     first: BlockId,
     edge: BlockId,
 }
 
-pub(in crate::pool) struct Heap {
+pub(crate) struct Heap {
     blocks: Vec<Block>,
     unused: BlockId,
     /// Of all its blocks, free or taken.
@@ -34,7 +34,7 @@ impl Default for Heap {
 impl Heap {
     /// A block of `tier` for a buffer that is not dedicated, in constant time. It may overlook one that fits only just.
     #[inline(always)]
-    pub(in crate::pool) fn find(&self, tier: Tier, need: Need) -> Option<BlockId> {
+    pub(crate) fn find(&self, tier: Tier, need: Need) -> Option<BlockId> {
         /// How many blocks of the request's own size class are tried before a larger class is.
         const TRIES: usize = 4;
         let fits = |block: &Block| block.units >= need.units_from(block.offset);
@@ -53,7 +53,7 @@ impl Heap {
     }
 
     /// The free blocks of `tier` that may have `units`, roughly from the smallest up.
-    pub(in crate::pool) fn free_from(&self, tier: Tier, units: u32) -> impl Iterator<Item = BlockId> {
+    pub(crate) fn free_from(&self, tier: Tier, units: u32) -> impl Iterator<Item = BlockId> {
         let classes = &self.lists.classes;
         std::iter::successors(classes.first_from(class_of(tier, units)), |class| {
             classes.first_from(class + 1)
@@ -67,13 +67,13 @@ impl Heap {
     }
 
     /// The free blocks that are whole chunks.
-    pub(in crate::pool) fn whole_blocks(&self) -> impl Iterator<Item = BlockId> {
+    pub(crate) fn whole_blocks(&self) -> impl Iterator<Item = BlockId> {
         self.lists.whole.iter().copied()
     }
 
     /// Takes a buffer out of a free block that fits, and returns the buffer's block.
     #[inline(always)]
-    pub(in crate::pool) fn cut(&mut self, mut id: BlockId, need: Need) -> BlockId {
+    pub(crate) fn cut(&mut self, mut id: BlockId, need: Need) -> BlockId {
         let padding = need.units_from(self.block(id).offset) - need.units;
         if padding > 0 {
             let rest = self.take_front(id, padding);
@@ -104,7 +104,7 @@ impl Heap {
     }
 
     /// Frees a taken block, joins it with its free neighbours, and returns the result.
-    pub(in crate::pool) fn free(&mut self, mut id: BlockId, mut stamp: u64) -> BlockId {
+    pub(crate) fn free(&mut self, mut id: BlockId, mut stamp: u64) -> BlockId {
         let blocks = &mut self.blocks[..];
         let Block { before, mut after, mut units, .. } = blocks[id as usize];
         let joins = [after, before].map(|neighbour| blocks[neighbour as usize].state == State::Free);
@@ -129,12 +129,7 @@ impl Heap {
     }
 
     /// Adds free memory between the runs that it touches. Returns the run that they all make, and its free block.
-    pub(in crate::pool) fn add(
-        &mut self,
-        span: Span,
-        left: Option<Run>,
-        right: Option<Run>,
-    ) -> (Run, BlockId) {
+    pub(crate) fn add(&mut self, span: Span, left: Option<Run>, right: Option<Run>) -> (Run, BlockId) {
         let id = match left {
             Some(Run { edge, .. }) => {
                 *self.block_mut(edge) = Block::new(span, self.block(edge).before, State::Taken);
@@ -153,7 +148,7 @@ impl Heap {
     }
 
     /// Takes a free or taken block out of its run. Returns the runs that are left before and after it.
-    pub(in crate::pool) fn remove(&mut self, id: BlockId, run: Run) -> [Option<Run>; 2] {
+    pub(crate) fn remove(&mut self, id: BlockId, run: Run) -> [Option<Run>; 2] {
         if self.is_free(id) {
             self.lists.remove(&mut self.blocks, id);
         }
@@ -204,7 +199,7 @@ impl Heap {
     }
 
     #[inline(always)]
-    pub(in crate::pool) fn span(&self, id: BlockId) -> Span {
+    pub(crate) fn span(&self, id: BlockId) -> Span {
         self.block(id).span()
     }
 
@@ -223,7 +218,7 @@ impl Heap {
         [self.block(id).before, self.block(id).after].map(|id| self.is_free(id).then_some(id))
     }
 
-    pub(in crate::pool) fn blocks_of(&self, run: Run) -> impl Iterator<Item = BlockId> {
+    pub(crate) fn blocks_of(&self, run: Run) -> impl Iterator<Item = BlockId> {
         self.blocks_from(run.first)
     }
 

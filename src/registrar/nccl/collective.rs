@@ -9,9 +9,9 @@ use rustc_hash::FxHashMap;
 
 use super::{Communicator, Nccl};
 use crate::cache::{Cache, Closing, Lease, Region, Registering, RegistrarCore, Turn};
-use crate::device::PointerInfo;
+use crate::device::{MemoryKind, PointerInfo};
 use crate::sync::Mutex;
-use crate::sys::nccl::WINDOW_SYMMETRIC;
+use crate::sys::nccl::{Properties, WINDOW_SYMMETRIC};
 use crate::sys::{Context, Current, NcclError, Stream, forked};
 use crate::{Error, Result, Runtime};
 
@@ -88,8 +88,25 @@ impl CommRef {
         self.communicator.cannot_share(region)
     }
 
-    /// See [`Cache::withdraw`].
+    /// Why NCCL copies a region that is registered, if it does.
+    pub(crate) fn why_it_copies(&self, region: &Region) -> Result<Option<&'static str>> {
+        let (lease, info) = (self.acquire(region)?, &region.seen.info);
+        Ok(match lease.handle() {
+            0 => Some(self.communicator.why_skipped(info)),
+            _ if info.kind != MemoryKind::Vmm => {
+                Some("NCCL copies all but VMM memory on the device. Use a pool with the VMM backing.")
+            }
+            _ => self.cannot_share(info),
+        })
+    }
+
+    /// As [`Cache::withdraw`]. The region's window goes even if its registration stays.
     pub(crate) fn withdraw(&self, region: &Arc<Region>) {
+        if let Ok(_turn) = self.lock()
+            && self.check_open().is_ok()
+        {
+            self.communicator.close_window(region.seen.info.base);
+        }
         self.cache.withdraw(region, &self.core);
     }
 
@@ -140,6 +157,16 @@ impl Entered<'_> {
 
     pub(crate) fn version(&self) -> i32 {
         self.communicator.version
+    }
+
+    /// `None` if this NCCL does not tell them.
+    pub(crate) fn properties(&self) -> Result<Option<Properties>> {
+        let Communicator { api, comm, .. } = self.communicator;
+        // SAFETY: the communicator is live and locked.
+        match unsafe { api.properties(*comm) } {
+            Err(error) if error.code == NcclError::MISSING => Ok(None),
+            properties => Ok(Some(properties?)),
+        }
     }
 
     /// **Collective.** Queues an all-gather.

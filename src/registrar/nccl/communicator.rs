@@ -148,7 +148,7 @@ impl Communicator {
     }
 
     /// Why NCCL gave no handle for a region.
-    fn why_skipped(&self, region: &PointerInfo) -> &'static str {
+    pub(super) fn why_skipped(&self, region: &PointerInfo) -> &'static str {
         match region.kind.is_device() {
             true if self.version < REGISTERS_ANYWHERE => {
                 "NCCL 2.19 registers only where it has NVLS, at sizes that are multiples of the multicast granularity, and if NCCL_LOCAL_REGISTER is not 0, so it copies instead. Use NCCL 2.23 or later."
