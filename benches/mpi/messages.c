@@ -10,7 +10,7 @@
 #define MIB ((size_t)1 << 20)
 #define OK(call) check((int)(call) == 0, #call)
 
-enum { DRIVER, POOL, KINDS, ROUNDS = 15, TRIPS = 10 };
+enum { DRIVER, POOL, KINDS, ROUNDS = 11, MESSAGES = 10 };
 static const char *const NAMES[KINDS] = {"cuMemAlloc", "pool"};
 static int rank;
 static dunnage_pool *pool;
@@ -48,7 +48,10 @@ static void pass_and_check(char *buffer, size_t bytes, int round) {
     }
 }
 
-static int ascending(const void *a, const void *b) { return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b); }
+static int ascending(const void *a, const void *b) {
+    double difference = *(const double *)a - *(const double *)b;
+    return (difference > 0) - (difference < 0);
+}
 
 static double median(double *samples) {
     qsort(samples, ROUNDS, sizeof *samples, ascending);
@@ -65,9 +68,11 @@ static void time_messages(size_t bytes) {
     for (int round = 0; round < ROUNDS; round++) {
         for (int turn = 0; turn < KINDS; turn++) {
             int kind = (round + turn) % KINDS;
+            /* All go one way. Processes that took turns on one GPU would mostly time its switching between them. */
             double start = MPI_Wtime();
-            for (int message = 0; message < 2 * TRIPS; message++) pass(buffers[kind], bytes, message % 2);
-            micros[kind][round] = (MPI_Wtime() - start) * 1e6 / (2 * TRIPS);
+            for (int message = 0; message < MESSAGES; message++) pass(buffers[kind], bytes, 0);
+            OK(MPI_Barrier(MPI_COMM_WORLD));
+            micros[kind][round] = (MPI_Wtime() - start) * 1e6 / MESSAGES;
         }
         ratios[round] = micros[POOL][round] / micros[DRIVER][round];
     }
@@ -98,7 +103,8 @@ static void churn(int kind, int gives_back, int rounds) {
         OK(MPI_Barrier(MPI_COMM_WORLD));
         release(kind, buffer);
         if (gives_back) OK(dunnage_pool_trim(pool, 0));
-        if (!gives_back && (round + 1) % (rounds / 10) != 0) continue;
+        /* Under --zero-copy, asking gives idle memory back. */
+        if (!gives_back && (round + 1) % (rounds / 2) != 0) continue;
         OK(cuMemGetInfo(&now, &total));
         int half = 2 * round / rounds, open = descriptors();
         long mib = ((long)at_start - (long)now) / (long)MIB;

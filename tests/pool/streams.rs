@@ -328,3 +328,16 @@ fn a_consumer_that_allocates_too_does_not_keep_all_that_it_frees() {
     }
     assert!(pool.stats().peak_reserved_bytes <= 512 * MIB, "{:?}", pool.stats());
 }
+
+#[test]
+fn a_free_on_a_stream_that_the_driver_refuses_changes_nothing() {
+    let rig = &Rig::sim(Default::default());
+    let (sim, pool, stream) = (rig.sim.as_ref().unwrap(), rig.new_pool(PoolOptions::new()), new_stream(rig));
+    let address = pool.alloc_raw_on(MIB, &stream).unwrap();
+    (0..2).for_each(|_| sim.fail("cuStreamIsCapturing", 0, sys::CudaError::INVALID_HANDLE));
+    // SAFETY: no `Buffer` owns it, and no work uses it.
+    let free = || unsafe { pool.free_raw_on(address, &stream) };
+    assert_fails(free(), ErrorKind::Cuda, "cuStreamIsCapturing");
+    assert_eq!((pool.stats().live_buffers, sim.host_waits()), (1, 0));
+    free().unwrap();
+}
