@@ -160,7 +160,7 @@ fn a_bad_file_gets_its_cause_and_a_remedy() {
             &["unknown variant", "at line", "Save all"],
         ),
         ("[".repeat(100_000).into(), &["not a whole"]),
-        (b"{\n\"caf\xe9\"".into(), &["line 2 is not UTF-8", "save it as UTF-8"]),
+        (b"{\n\"caf\xe9\"".into(), &["neither UTF-8 nor UTF-16", "save it as UTF-8"]),
         (b"\xff\xfe{\0\"".into(), &["neither UTF-8 nor UTF-16"]),
         (b"\x1f\x8b\x08".into(), &["compressed", "zcat"]),
     ];

@@ -6,6 +6,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
+
 /// About 1.5 million buffers.
 const MOST_BYTES: u64 = 256 << 20;
 
@@ -43,34 +45,21 @@ pub fn read(path: &Path) -> Result<(String, Metadata), String> {
             MOST_BYTES >> 20
         ));
     }
-    Ok((decode(bytes)?, metadata))
+    Ok((decode(&bytes)?, metadata))
 }
 
-/// JSON begins with an ASCII character, so UTF-16 shows even without a byte order mark.
-fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [] => {
-            return Err("it is empty. Check that the program wrote the snapshot and closed the file.".into());
-        }
-        [0x1f, 0x8b, ..] => {
-            return Err("it is compressed. Unpack it, or use `zcat FILE | dunnage report -`.".into());
-        }
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let good = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-                let line = good.split(|&byte| byte == b'\n').count();
-                format!("line {line} is not UTF-8. Check that it is a whole snapshot, and save it as UTF-8.")
-            });
-        }
+fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+    let encoding = match bytes {
+        [] => return Err("it is empty. Check that the program wrote the snapshot and closed the file."),
+        // Earlier releases read UTF-16 without a byte order mark too.
+        [_, 0, ..] => UTF_16LE,
+        [0, ..] => UTF_16BE,
+        _ => UTF_8,
     };
-    let (pairs, rest) = bytes.as_chunks();
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-    let text = text.ok().filter(|text| rest.is_empty() && !text.contains('\0'));
-    text.ok_or(
-        "it is neither UTF-8 nor UTF-16. Check that it is a whole snapshot, and save it as UTF-8.".into(),
-    )
+    let (text, _, is_malformed) = encoding.decode(bytes);
+    let cause = "it is neither UTF-8 nor UTF-16. If it is compressed, use `zcat FILE | dunnage report -`. Otherwise \
+                 save it as UTF-8.";
+    if is_malformed { Err(cause) } else { Ok(text.into_owned()) }
 }
 
 /// A file is replaced only by a whole page, and never if it is `source`.
