@@ -11,6 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import c
+import command
+import cpp
 import fortran
 import rust
 from shell import HERE, run
@@ -59,6 +61,8 @@ def main() -> int:
         run("ffi/install.sh", "--debug", prefix)
         listed = {
             "c": c.facts(prefix, scratch),
+            "command": command.facts(prefix),
+            "cpp": cpp.facts(prefix, scratch),
             "fortran": fortran.facts(prefix, scratch),
             "rust": rust.facts(),
         }
