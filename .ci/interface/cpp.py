@@ -21,7 +21,7 @@ def facts(prefix: Path, scratch: Path) -> list[str]:
         compiled,
     )
     symbols = run("nm", "-C", "--defined-only", compiled, LC_ALL="C")
-    functions = re.findall(r"(?m) W (dunnage::(?!detail::)[^{\n]*)$", symbols)
+    functions = re.findall(r"(?m) W (dunnage::(?!detail::|.*deleter)[^{\n]*)$", symbols)
     types = re.findall(
         r"(?m)^(?:template.*> )?(?:class|struct) (\w+)", header.read_text()
     )

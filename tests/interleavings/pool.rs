@@ -151,7 +151,8 @@ fn a_plain_free_against_a_free_in_stream_order(machine: &Machine) {
             site.queue(&stream, &ordered);
             ordered.free_on(&stream).unwrap();
         });
-        drop(site.take(8 * MIB, true));
+        // One for each chunk.
+        drop([(); 2].map(|()| site.take(8 * MIB, true)));
         site.pool.trim(0).unwrap();
     }
 }

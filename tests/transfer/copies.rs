@@ -118,11 +118,14 @@ fn every_buffer_of_a_crowded_chunk_has_its_own_bounds(rig: &Rig) {
 }
 
 fn a_buffer_that_was_copied_to_is_checked_again_after_its_free(rig: &Rig) {
-    // Only copies by the copy engine rely on what the thread remembers.
+    // Only copies from a slice by the copy engine rely on what the thread remembers.
     let site = Site::with(rig, |_| dunnage::CopierOptions::new().write_threshold(0));
     let _current = site.device.context().enter().unwrap();
     let bound = site.pool.bind(site.stream()).unwrap();
-    let write = |address, bytes| site.write(address, &vec![1; bytes], CopyOptions::new());
+    // SAFETY: the copier can see the bounds of a pool's buffer.
+    let write = |address, bytes| {
+        site.copier.copy(unsafe { dunnage::Target::raw(address, bytes) }, &vec![1u8; bytes][..])
+    };
     for is_bound in [false, true] {
         let alloc = |bytes| if is_bound { bound.alloc::<u8>(bytes) } else { site.pool.alloc(bytes) }.unwrap();
         let first = alloc(1024);
