@@ -1,11 +1,12 @@
 /* A pencil decomposition's autotuner, as a library would write it on dunnage.
  *
- * It tries every process grid, with row and column communicators, on two workspaces that are only resized. On the best
- * grid it then transposes X -> Y -> Z by NCCL, by window and by direct put. Every transpose is checked in full.
+ * It tries every process grid by every route that is open. One heap serves them all, with windows on each grid's row
+ * and column communicators. Every transpose X -> Y -> Z is checked in full. Building it needs NCCL 2.29 or later.
  *
  *   mpicc autotune.c $(pkg-config --cflags --libs dunnage) -lnccl -lcuda -o autotune
  *   mpirun -np 4 ./autotune [NX NY NZ]
  */
+#define _POSIX_C_SOURCE 200112L
 #include <cuda.h>
 #include <dunnage_mpi.h>
 #include <nccl.h>
@@ -14,6 +15,7 @@
 
 static int rank, ranks, points[3] = {96, 83, 70};
 static CUstream stream;
+static dunnage_heap *heap;
 
 static void die(const char *what, const char *why) {
     fprintf(stderr, "rank %d: %s: %s\n", rank, what, why);
@@ -68,6 +70,14 @@ static size_t largest_pencil(const Grid *grid) {
     return most;
 }
 
+/* The bytes of the largest block that any rank sends to another of its side. */
+static size_t slot_bytes(const Grid *grid, int side) {
+    const int parts[3] = {grid->shape[0], grid->shape[side], grid->shape[1]};
+    size_t bytes = sizeof(double);
+    for (int axis = 0; axis < 3; axis++) bytes *= (points[axis] + parts[axis] - 1) / parts[axis];
+    return bytes;
+}
+
 /* Queues a copy of `part` from an array that holds `from_box` to one that holds `to_box`. */
 static void copy_box(char *to, Box to_box, const char *from, Box from_box, Box part) {
     CUDA_MEMCPY3D copy = {
@@ -88,33 +98,28 @@ static Grid grid_open(ncclComm_t world, int row_length) {
     for (int side = 0; side < 2; side++) {
         OK(ncclCommSplit(world, grid.place[1 - side], grid.place[side], &grid.comms[side], NULL));
         DUNNAGE(dunnage_registrar_nccl(grid.comms[side], NULL, &grid.registrars[side]));
+        DUNNAGE(dunnage_heap_add_window(heap, grid.registrars[side]));
     }
     return grid;
 }
 
-/* Closing a registrar takes its registrations off the workspaces, which live on. */
+/* The heap keeps its chunks for the next grid. */
 static void grid_close(Grid *grid) {
-    for (int side = 0; side < 2; side++) DUNNAGE(dunnage_registrar_close(grid->registrars[side]));
+    for (int side = 0; side < 2; side++) {
+        DUNNAGE(dunnage_heap_remove_window(heap, grid->registrars[side]));
+        DUNNAGE(dunnage_registrar_close(grid->registrars[side]));
+    }
     MPI_Barrier(MPI_COMM_WORLD);
     for (int side = 0; side < 2; side++) OK(ncclCommDestroy(grid->comms[side]));
 }
 
 /* ---- Transposes ---- */
 
-typedef struct { dunnage_workspace *handle; char *ptr; } Space;
+typedef enum { SEND, ALLTOALL, PUT, DIRECT, ROUTES } Route;
+static const char *const ROUTE_NAMES[ROUTES] = {"send", "alltoall", "put", "direct"};
 
-/* Collective. Each rank asks for what it needs, and all get the largest. */
-static Space space_open(dunnage_group *group, size_t bytes, const dunnage_workspace_options *options) {
-    Space space;
-    DUNNAGE(dunnage_workspace_alloc(group, bytes, options, (void **)&space.ptr, &space.handle));
-    return space;
-}
-
-static dunnage_workspace_info space_info(Space space) {
-    dunnage_workspace_info info = DUNNAGE_INIT(dunnage_workspace_info);
-    DUNNAGE(dunnage_workspace_get_info(space.handle, &info));
-    return info;
-}
+/* The field, and a slot for each rank of a side in what is sent and in what is received. */
+typedef struct { char *field, *sent, *received; } Space;
 
 /* What rank `peer` of a side has along `axis`. */
 static Box peers_pencil(const Grid *grid, int side, int peer, int axis) {
@@ -123,45 +128,73 @@ static Box peers_pencil(const Grid *grid, int side, int peer, int axis) {
     return pencil(grid, axis, place);
 }
 
-/* Turns pencils along the axis `side` into pencils along the next, in place, through the two halves of `work`. */
-static void transpose_by_nccl(const Grid *grid, int side, char *field, Space work) {
-    Box from = pencil(grid, side, grid->place), to = pencil(grid, side + 1, grid->place);
-    char *const halves[2] = {work.ptr, work.ptr + space_info(work).bytes / 2};
-    char *send = halves[0], *receive = halves[1];
-    /* NCCL queues its work at the group's end, which is after the packing. */
+/* What goes from this rank's pencil along `axis` to the other pencil of rank `peer`, or comes from there. */
+static Box block(const Grid *grid, int side, int peer, int axis) {
+    return common_part(pencil(grid, axis, grid->place), peers_pencil(grid, side, peer, 2 * side + 1 - axis));
+}
+
+static void exchange_by_send(const Grid *grid, int side, Space space) {
+    size_t slot = slot_bytes(grid, side);
     OK(ncclGroupStart());
     for (int peer = 0; peer < grid->shape[side]; peer++) {
-        Box out = common_part(from, peers_pencil(grid, side, peer, side + 1));
-        Box in = common_part(to, peers_pencil(grid, side, peer, side));
-        copy_box(send, out, field, from, out);
-        OK(ncclSend(send, bytes_of(out), ncclChar, peer, grid->comms[side], stream));
-        OK(ncclRecv(receive, bytes_of(in), ncclChar, peer, grid->comms[side], stream));
-        send += bytes_of(out);
-        receive += bytes_of(in);
+        size_t out = bytes_of(block(grid, side, peer, side)), in = bytes_of(block(grid, side, peer, side + 1));
+        OK(ncclSend(space.sent + peer * slot, out, ncclChar, peer, grid->comms[side], stream));
+        OK(ncclRecv(space.received + peer * slot, in, ncclChar, peer, grid->comms[side], stream));
     }
     OK(ncclGroupEnd());
-    receive = halves[1];
+}
+
+static void wait_for_signals(const Grid *grid, int side) {
+    for (int peer = 0; peer < grid->shape[side]; peer++)
+        OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){.opCnt = 1, .peer = peer}, grid->comms[side], stream));
+}
+
+static void exchange_by_put(const Grid *grid, int side, Space space) {
+    size_t slot = slot_bytes(grid, side), offset;
+    void *window;
+    DUNNAGE(dunnage_heap_window(heap, space.received + grid->place[side] * slot, grid->registrars[side], &window, &offset));
+    /* Nothing else holds a put back, so each rank first says that it has unpacked what came before. */
+    for (int peer = 0; peer < grid->shape[side]; peer++) OK(ncclSignal(peer, 0, 0, 0, grid->comms[side], stream));
+    wait_for_signals(grid, side);
+    for (int peer = 0; peer < grid->shape[side]; peer++)
+        OK(ncclPutSignal(space.sent + peer * slot, bytes_of(block(grid, side, peer, side)), ncclChar, peer, window, offset,
+                         0, 0, 0, grid->comms[side], stream));
+    wait_for_signals(grid, side);
+}
+
+/* Without packing: each rank writes straight into the pencils that its peers assemble. */
+static void transpose_directly(const Grid *grid, int side, Space space) {
+    Box from = pencil(grid, side, grid->place), to = pencil(grid, side + 1, grid->place);
+    MPI_Barrier(MPI_COMM_WORLD); /* Every peer has finished reading what it received. */
     for (int peer = 0; peer < grid->shape[side]; peer++) {
-        Box in = common_part(to, peers_pencil(grid, side, peer, side));
-        copy_box(field, to, receive, in, in);
-        receive += bytes_of(in);
+        void *there;
+        DUNNAGE(dunnage_heap_peer(heap, space.received, rank + (peer - grid->place[side]) * (side ? grid->shape[0] : 1), &there));
+        copy_box(there, peers_pencil(grid, side, peer, side + 1), space.field, from, block(grid, side, peer, side));
     }
+    OK(cuStreamSynchronize(stream));
+    MPI_Barrier(MPI_COMM_WORLD); /* Every copy has arrived. */
+    copy_box(space.field, to, space.received, to, to);
     OK(cuStreamSynchronize(stream));
 }
 
-/* The same without packing: each rank writes straight into the pencils that its peers assemble in `work`. */
-static void transpose_by_put(const Grid *grid, int side, char *field, Space work) {
-    Box from = pencil(grid, side, grid->place), to = pencil(grid, side + 1, grid->place);
-    MPI_Barrier(MPI_COMM_WORLD); /* Every peer has finished reading its workspace. */
-    for (int peer = 0; peer < grid->shape[side]; peer++) {
-        Box theirs = peers_pencil(grid, side, peer, side + 1);
-        void *there;
-        DUNNAGE(dunnage_workspace_peer(work.handle, rank + (peer - grid->place[side]) * (side ? grid->shape[0] : 1), &there));
-        copy_box(there, theirs, field, from, common_part(from, theirs));
+/* Turns pencils along the axis `side` into pencils along the next, in place. */
+static void transpose(const Grid *grid, int side, Route route, Space space) {
+    if (route == DIRECT) {
+        transpose_directly(grid, side, space);
+        return;
     }
-    OK(cuStreamSynchronize(stream));
-    MPI_Barrier(MPI_COMM_WORLD); /* Every put has arrived. */
-    copy_box(field, to, work.ptr, to, to);
+    size_t slot = slot_bytes(grid, side);
+    for (int peer = 0; peer < grid->shape[side]; peer++) {
+        Box out = block(grid, side, peer, side);
+        copy_box(space.sent + peer * slot, out, space.field, pencil(grid, side, grid->place), out);
+    }
+    if (route == SEND || grid->shape[side] == 1) exchange_by_send(grid, side, space);
+    else if (route == PUT) exchange_by_put(grid, side, space);
+    else OK(ncclAlltoAll(space.sent, space.received, slot, ncclChar, grid->comms[side], stream));
+    for (int peer = 0; peer < grid->shape[side]; peer++) {
+        Box in = block(grid, side, peer, side + 1);
+        copy_box(space.field, pencil(grid, side + 1, grid->place), space.received + peer * slot, in, in);
+    }
     OK(cuStreamSynchronize(stream));
 }
 
@@ -187,20 +220,18 @@ static size_t fill_or_check(char *field, Box box, int trial, int fill) {
     return wrong;
 }
 
-typedef void Transpose(const Grid *, int side, char *field, Space work);
-
 /* Transposes X -> Y -> Z twice, checking each step, and gives the slowest rank's seconds for the second time. */
-static double run(dunnage_group *group, const Grid *grid, Transpose *transpose, Space field, Space work) {
+static double run(dunnage_group *group, const Grid *grid, Route route, Space space) {
     static int trial;
     double seconds = 0;
     for (int repeat = 0; repeat < 2; repeat++) {
-        fill_or_check(field.ptr, pencil(grid, 0, grid->place), ++trial, 1);
+        fill_or_check(space.field, pencil(grid, 0, grid->place), ++trial, 1);
         seconds = 0;
         for (int side = 0; side < 2; side++) {
             double start = MPI_Wtime();
-            transpose(grid, side, field.ptr, work);
+            transpose(grid, side, route, space);
             seconds += MPI_Wtime() - start;
-            size_t wrong = fill_or_check(field.ptr, pencil(grid, side + 1, grid->place), trial, 0);
+            size_t wrong = fill_or_check(space.field, pencil(grid, side + 1, grid->place), trial, 0);
             DUNNAGE(dunnage_group_agree(group, wrong > 0, "a transposed element is wrong"));
         }
     }
@@ -208,78 +239,56 @@ static double run(dunnage_group *group, const Grid *grid, Transpose *transpose, 
     return seconds;
 }
 
-/* Collective. Makes room for a grid, or says on all ranks alike that some rank has none. */
-static int fit(const Grid *grid, Space *field, Space *work) {
-    dunnage_status status = dunnage_workspace_resize(field->handle, largest_pencil(grid), (void **)&field->ptr);
-    if (status == DUNNAGE_OK) status = dunnage_workspace_resize(work->handle, 2 * largest_pencil(grid), (void **)&work->ptr);
+/* Collective. Takes a grid's buffers, or says on all ranks alike that some rank has no room. */
+static int fit(const Grid *grid, Space *space) {
+    size_t along_row = grid->shape[0] * slot_bytes(grid, 0), along_column = grid->shape[1] * slot_bytes(grid, 1);
+    size_t slots = along_row > along_column ? along_row : along_column;
+    dunnage_status status = dunnage_heap_alloc(heap, largest_pencil(grid), (void **)&space->field);
+    if (status == DUNNAGE_OK) status = dunnage_heap_alloc(heap, slots, (void **)&space->sent);
+    if (status == DUNNAGE_OK) status = dunnage_heap_alloc(heap, slots, (void **)&space->received);
     if (status == DUNNAGE_ERROR_OUT_OF_MEMORY) SAY("grid %d x %d: skipped: %s\n", grid->shape[0], grid->shape[1], dunnage_last_error());
     else DUNNAGE(status);
     return status == DUNNAGE_OK;
 }
 
-/* Gives the row length of the fastest grid. */
-static int autotune(dunnage_group *group, ncclComm_t world, Space *field) {
-    dunnage_workspace_options options = DUNNAGE_INIT(dunnage_workspace_options);
-    options.label = "autotuner";
-    Space work = space_open(group, 0, &options);
-    int best = 0;
-    double best_seconds = 0;
+/* Why a route is closed on either side that has another rank, or NULL. All ranks get the same, and so branch alike. */
+static const char *why_not(const Grid *grid, const dunnage_routes sides[2], Route route) {
+    for (int side = 0; side < 2; side++) {
+        const char *causes[ROUTES] = {"", sides[side].why_not_copy_engine, sides[side].why_not_put, sides[side].why_not_direct};
+        if (grid->shape[side] > 1 && causes[route][0]) return causes[route];
+    }
+    return NULL;
+}
+
+typedef struct { int row_length; Route route; double seconds; } Choice;
+
+static void try_routes(dunnage_group *group, const Grid *grid, Space space, Choice *best) {
+    dunnage_routes sides[2] = {DUNNAGE_INIT(dunnage_routes), DUNNAGE_INIT(dunnage_routes)};
+    for (int side = 0; side < 2; side++) DUNNAGE(dunnage_heap_get_routes(heap, grid->registrars[side], &sides[side]));
+    for (Route route = SEND; route < ROUTES; route++) {
+        const char *cause = why_not(grid, sides, route);
+        double seconds = cause ? 0 : run(group, grid, route, space);
+        SAY("grid %d x %d, route %s: ", grid->shape[0], grid->shape[1], ROUTE_NAMES[route]);
+        if (cause) SAY("closed: %s\n", cause);
+        else SAY("right, %.3f ms\n", 1e3 * seconds);
+        if (!cause && (best->row_length == 0 || seconds < best->seconds)) *best = (Choice){grid->shape[0], route, seconds};
+    }
+}
+
+static Choice autotune(dunnage_group *group, ncclComm_t world) {
+    Choice best = {0};
     for (int row_length = 1; row_length <= ranks; row_length++) {
         if (ranks % row_length != 0) continue;
         Grid grid = grid_open(world, row_length);
-        if (fit(&grid, field, &work)) {
-            DUNNAGE(dunnage_workspace_register(work.handle, grid.registrars, 2));
-            double seconds = run(group, &grid, transpose_by_nccl, *field, work);
-            SAY("grid %d x %d: right, %.3f ms\n", grid.shape[0], grid.shape[1], 1e3 * seconds);
-            if (best == 0 || seconds < best_seconds) best = row_length, best_seconds = seconds;
-        }
+        Space space = {0};
+        if (fit(&grid, &space)) try_routes(group, &grid, space, &best);
+        DUNNAGE(dunnage_free_async(space.field, stream));
+        DUNNAGE(dunnage_free_async(space.sent, stream));
+        DUNNAGE(dunnage_free_async(space.received, stream));
         grid_close(&grid);
     }
-    DUNNAGE(dunnage_workspace_free(work.handle));
-    if (best == 0) die("autotune", "no grid fits");
+    if (best.row_length == 0) die("autotune", "no grid fits");
     return best;
-}
-
-/* Runs one route on a workspace of its own. Fallbacks are the same on all ranks, so all take the same branch. */
-static void try_route(const char *name, dunnage_group *group, const Grid *grid, Transpose *transpose, Space field,
-                      dunnage_workspace_options options) {
-    options.label = name;
-    SAY("route %s: starting\n", name);
-    Space work = space_open(group, 2 * largest_pencil(grid), &options);
-    dunnage_workspace_info info = space_info(work);
-    if (info.window_fallback[0] || info.peer_fallback[0]) {
-        SAY("route %s: not available: %s%s\n", name, info.window_fallback, info.peer_fallback);
-    } else {
-        double seconds = run(group, grid, transpose, field, work);
-        SAY("route %s: right, %.3f ms, workspace %p\n", name, 1e3 * seconds, info.ptr);
-    }
-    DUNNAGE(dunnage_workspace_free(work.handle));
-}
-
-static void try_routes(dunnage_group *group, const Grid *grid, Space field) {
-    dunnage_workspace_options options = DUNNAGE_INIT(dunnage_workspace_options);
-    options.registrars = grid->registrars;
-    options.registrar_count = 2;
-    try_route("nccl", group, grid, transpose_by_nccl, field, options);
-
-    /* A workspace is the window of one communicator: here the longer side's. The other is registered plainly. */
-    int longer = grid->shape[1] > grid->shape[0];
-    options.window = grid->registrars[longer];
-    options.registrars = &grid->registrars[1 - longer];
-    options.registrar_count = 1;
-    try_route("window", group, grid, transpose_by_nccl, field, options);
-
-    /* Only the ranks of this row and this column are mapped. */
-    int *peers = malloc(sizeof(int) * (grid->shape[0] + grid->shape[1])), count = 0;
-    if (!peers) die("malloc", "out of memory");
-    for (int other = 0; other < ranks; other++)
-        if (other % grid->shape[0] == grid->place[0] || other / grid->shape[0] == grid->place[1]) peers[count++] = other;
-    dunnage_workspace_options direct = DUNNAGE_INIT(dunnage_workspace_options);
-    direct.peers = DUNNAGE_PEERS_LISTED;
-    direct.peer_ranks = peers;
-    direct.peer_count = count;
-    try_route("put", group, grid, transpose_by_put, field, direct);
-    free(peers);
 }
 
 /* Makes the GPU of this rank's place on its node current, and gives its number. */
@@ -298,6 +307,7 @@ static int choose_device(void) {
 }
 
 int main(int argc, char **argv) {
+    setenv("NCCL_CTA_POLICY", "2", 0); /* ZERO, which lets an all-to-all in a window use the copy engines. */
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
@@ -322,14 +332,11 @@ int main(int argc, char **argv) {
     DUNNAGE(dunnage_group_get_info(group, &info));
     SAY("%d ranks share by %s. %s\n", ranks, info.handle_types == DUNNAGE_HANDLE_TYPE_FABRIC ? "fabric" : "fd", info.fabric_fallback);
 
-    Space field = space_open(group, 0, NULL);
-    Grid grid = grid_open(world, autotune(group, world, &field));
-    SAY("best grid: %d x %d\n", grid.shape[0], grid.shape[1]);
-    DUNNAGE(dunnage_workspace_resize(field.handle, largest_pencil(&grid), (void **)&field.ptr));
-    try_routes(group, &grid, field);
+    DUNNAGE(dunnage_heap_create(group, NULL, &heap));
+    Choice best = autotune(group, world);
+    SAY("best: grid %d x %d, route %s\n", best.row_length, ranks / best.row_length, ROUTE_NAMES[best.route]);
 
-    DUNNAGE(dunnage_workspace_free(field.handle));
-    grid_close(&grid);
+    DUNNAGE(dunnage_heap_destroy(heap));
     DUNNAGE(dunnage_group_destroy(group));
     DUNNAGE(dunnage_pool_destroy(pool));
     OK(ncclCommDestroy(world));

@@ -28,11 +28,13 @@ expect "$out" "${WHOLE_LIFE[@]}"
 confirm "zero copy" "IPC (register|reuse) buffer .*baseAddr $(sed -n 's/^shift: right, field //p' "$out") "
 launch 2 "$PROGRAMS/ranks"
 
-for example in autotune halo; do
-    run 4 $example
-    expect "$out" "${EVERY_ROUTE[@]}"
-    for route in nccl window; do
-        confirm "zero copy by $route" "IPC (register|reuse) buffer .*baseAddr $(workspace $route) "
-    done
-    confirm "the window" "Inserted window"
+run 4 autotune
+expect "$out" "${EVERY_GRID[@]}"
+confirm "the windows" "Inserted window"
+
+run 4 halo
+expect "$out" "${EVERY_ROUTE[@]}"
+for route in nccl window; do
+    confirm "zero copy by $route" "IPC (register|reuse) buffer .*baseAddr $(workspace $route) "
 done
+confirm "the window" "Inserted window"

@@ -14,7 +14,7 @@ run() {
 }
 
 run default autotune
-expect "$log" 'share by fd' '^grid 1 x 4: right' '^grid 2 x 2: right' '^grid 4 x 1: right' "${EVERY_ROUTE[@]}"
+expect "$log" 'share by fd' "${EVERY_GRID[@]}"
 run default halo
 expect "$log" "${EVERY_ROUTE[@]}"
 run default library
@@ -24,6 +24,8 @@ expect "$log" '^all ranks: rank 3 failed: out of memory'
 
 # Two nodes: in one fabric domain every peer is reached, and without fabric all ranks learn that some are not.
 run 'fabric,host=$((rank / 2))' autotune
-expect "$log" 'share by fabric' "${EVERY_ROUTE[@]}"
+expect "$log" 'share by fabric' "${EVERY_GRID[@]}"
+run 'host=$((rank / 2))' autotune
+expect "$log" '^grid 2 x 2, route '{'send: right','put: closed: .*NVLink domain','direct: closed: rank 0 cannot map'}
 run 'nccl_windows=off,host=$((rank / 2))' halo
 expect "$log" '^route nccl: right' '^route window: not available' '^route put: not available: rank 0 cannot map'

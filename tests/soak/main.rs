@@ -7,6 +7,7 @@ mod common;
 mod data;
 mod gauges;
 mod graphs;
+mod heap;
 mod peer;
 mod rooms;
 mod session;
@@ -100,7 +101,7 @@ fn rank(index: usize, rig: fn() -> Rig, time: Duration) {
     let mut rig = rig();
     rig.context = Context::primary(&rig.cuda, index % rig.cuda.device_count().unwrap() as usize).unwrap();
     let _current = rig.context.enter().unwrap();
-    let (turns, largest) = if rig.sim.is_some() { (28, 256 * KIB) } else { (168, 12 * MIB) };
+    let (turns, largest) = if rig.sim.is_some() { (36, 256 * KIB) } else { (180, 12 * MIB) };
     let site = Site { rig: &rig, peer: Peer::new(index), patterns: Patterns::new(&rig, largest) };
     {
         let runtime = rig.new_runtime();

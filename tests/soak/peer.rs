@@ -33,6 +33,16 @@ impl Peer {
         self.swap(point, [condition.into()]) == [1] && condition
     }
 
+    /// What a group needs. Like the rest, it is for the one thread that has the wire.
+    pub fn all_gather(&self) -> impl FnMut(&[u8], &mut [u8]) -> Result<(), String> + use<> {
+        let peer = Self { rank: self.rank, socket: self.socket.try_clone().unwrap() };
+        move |mine, all| {
+            let theirs = peer.swap::<128>("a group's round", mine.try_into().unwrap());
+            all.copy_from_slice(&if peer.rank == 0 { [mine, &theirs] } else { [&theirs, mine] }.concat());
+            Ok(())
+        }
+    }
+
     fn swap<const N: usize>(&self, point: &'static str, value: [u8; N]) -> [u8; N] {
         step("waiting for the other rank at", point);
         let check = crc32fast::hash(point.as_bytes()).to_le_bytes();

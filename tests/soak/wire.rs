@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use dunnage::sys::cuda::abi;
-use dunnage::sys::nccl::{RawComm, UniqueId};
+use dunnage::sys::nccl::{RawComm, Signals, UniqueId};
 use dunnage::sys::{NcclApi, Stream};
 use dunnage::{AllocOptions, AsStream, Nccl, NcclOptions};
 use fastrand::Rng;
@@ -16,6 +16,7 @@ use crate::Site;
 use crate::common::{KIB, MIB, Vmm};
 use crate::data::Pattern;
 use crate::graphs::Instance;
+use crate::heap::{HEAP_CHUNKS, Symmetric};
 use crate::rooms::Room;
 use crate::session::Session;
 use crate::watchdog::{step, task};
@@ -33,7 +34,7 @@ const TRIES: usize = 2000;
 
 type Exchange = fn(&Turn);
 
-const EXCHANGES: [(&str, Exchange); 7] = [
+const EXCHANGES: [(&str, Exchange); 9] = [
     ("exchange: pool, freed in stream order", |turn| turn.in_stream_order()),
     ("exchange: pool, freed plainly while running", |turn| turn.freed_plainly()),
     ("exchange: foreign, unmapped while running", |turn| turn.unmapped()),
@@ -41,10 +42,12 @@ const EXCHANGES: [(&str, Exchange); 7] = [
     ("exchange: in a graph, on its temporaries", |turn| turn.on_temporaries()),
     ("exchange: in a graph, then freed and trimmed", |turn| turn.freed_under_graph(1)),
     ("exchange: in a graph that never runs, then freed and trimmed", |turn| turn.freed_under_graph(0)),
+    ("exchange: heap, by put", |turn| turn.by_put()),
+    ("exchange: heap, by a direct copy", |turn| turn.directly()),
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    EXCHANGES.iter().map(|exchange| exchange.0).chain([COMMUNICATORS, NCCL_EVICTIONS])
+    EXCHANGES.iter().map(|exchange| exchange.0).chain([COMMUNICATORS, NCCL_EVICTIONS, HEAP_CHUNKS])
 }
 
 fn nccl(site: &Site) -> std::sync::Arc<dyn NcclApi> {
@@ -105,16 +108,33 @@ struct Communicator {
 }
 
 impl Communicator {
-    fn new(session: &Session, api: &dyn NcclApi) -> Self {
+    fn new(session: &Session, api: &dyn NcclApi, heap: &Symmetric) -> Self {
         let (raw, options) = (connect(session.site, api), NcclOptions::new().require_registration(true));
         step("in", "attach");
         // SAFETY: `end` closes the registrar before the communicator goes, and its lock is held around each enqueue.
         let registrar = unsafe { Nccl::with_options(session.pool.device().runtime(), raw, options) }.unwrap();
         session.pool.attach(&registrar).unwrap();
+        heap.add_window(&registrar).unwrap();
+        // NCCL sets itself up for puts in the first one-sided call, which is blocking.
+        let (stream, other) =
+            (Stream::new(&session.site.rig.context).unwrap(), 1 - session.site.peer.rank as i32);
+        let lock = registrar.lock().unwrap();
+        // SAFETY: the communicator is locked, and the stream is ours.
+        unsafe {
+            api.signal(other, raw, stream.raw()).and(api.wait_signals(
+                &[Signals::one(other)],
+                raw,
+                stream.raw(),
+            ))
+        }
+        .unwrap();
+        drop(lock);
+        stream.synchronize().unwrap();
         Self { raw, registrar }
     }
 
-    fn end(self, session: &Session, api: &dyn NcclApi) {
+    fn end(self, session: &Session, api: &dyn NcclApi, heap: &Symmetric) {
+        heap.remove_window(&self.registrar).unwrap();
         step("in", "close");
         session.count(NCCL_EVICTIONS, self.registrar.stats().invalidations);
         let unmapped = session.site.unmapped_while_registered();
@@ -130,6 +150,8 @@ pub struct Wire {
     api: std::sync::Arc<dyn NcclApi>,
     /// The first lasts for the session, and the second is replaced twice a round.
     communicators: Vec<Communicator>,
+    /// It has windows on both.
+    heap: Symmetric,
     /// Foreign memory whose address stays.
     fixed: Vmm,
     /// The latest captured exchanges, oldest first. None is launched after its own turn.
@@ -145,9 +167,10 @@ fn foreign(site: &Site, bytes: usize) -> Vmm {
 impl Wire {
     pub fn new(session: &Session) -> Self {
         let api = nccl(session.site);
-        let communicators = vec![Communicator::new(session, &*api)];
+        let heap = Symmetric::new(session);
+        let communicators = vec![Communicator::new(session, &*api, &heap)];
         let fixed = foreign(session.site, 2 * session.site.patterns.largest);
-        Self { api, communicators, fixed, graphs: RefCell::default(), turn: 0, turns_a_round: 0 }
+        Self { api, communicators, heap, fixed, graphs: RefCell::default(), turn: 0, turns_a_round: 0 }
     }
 
     pub fn begin_round(&mut self, session: &Session, turns: u64) {
@@ -167,6 +190,7 @@ impl Wire {
     pub fn end_round(&self, session: &Session) {
         let Session { site, pool, .. } = session;
         self.destroy_graphs(session);
+        self.heap.empty(session);
         let (stream, ends) =
             (Stream::new(&site.rig.context).unwrap(), [0, MIB].map(|at| self.fixed.address + at));
         for _ in 0..TRIES {
@@ -187,7 +211,10 @@ impl Wire {
     }
 
     pub fn end(self, session: &Session) {
-        self.communicators.into_iter().rev().for_each(|communicator| communicator.end(session, &*self.api));
+        self.communicators
+            .into_iter()
+            .rev()
+            .for_each(|communicator| communicator.end(session, &*self.api, &self.heap));
     }
 
     pub fn take_turn(&mut self, worker: &Worker) {
@@ -199,8 +226,8 @@ impl Wire {
             task("replacing a communicator");
             session.rooms.blocking("a communicator", || {
                 self.destroy_graphs(session);
-                self.communicators.drain(1..).for_each(|old| old.end(session, &*self.api));
-                self.communicators.push(Communicator::new(session, &*self.api));
+                self.communicators.drain(1..).for_each(|old| old.end(session, &*self.api, &self.heap));
+                self.communicators.push(Communicator::new(session, &*self.api, &self.heap));
             });
         }
         let (patterns, rank) = (&session.site.patterns, session.site.peer.rank);
@@ -294,6 +321,48 @@ impl Turn<'_> {
         });
         buffers.into_iter().for_each(|buffer| buffer.free().unwrap());
         session.rooms.blocking("a trim under a graph", || session.pool.trim(0).unwrap());
+    }
+
+    /// Any thread checks and frees what was received, sooner or later, so the ranks' frees are far apart.
+    fn through_heap(&self, transfer: impl FnOnce(usize, usize)) {
+        let Worker { session, bound, .. } = self.worker;
+        let [send, receive] = [(); 2].map(|()| self.wire.heap.take(session, self.ours.bytes));
+        session.site.patterns.write(bound, send.address(), self.ours);
+        transfer(send.address(), receive.address());
+        send.free_on(bound).unwrap();
+        self.worker.check(bound, receive.address(), self.theirs);
+        session.shelf.lock().unwrap().push((receive, self.theirs));
+    }
+
+    fn by_put(&self) {
+        let (Worker { session, bound, .. }, Communicator { raw, registrar }) =
+            (self.worker, self.communicator);
+        let (api, peer, stream) = (&self.wire.api, &session.site.peer, bound.as_stream().raw());
+        self.through_heap(|send, receive| {
+            let (other, target) = (1 - peer.rank as i32, self.wire.heap.window(receive, registrar).unwrap());
+            session.rooms.within(Room::Queuing, "a put", || {
+                let _lock = registrar.lock().unwrap();
+                peer.meet("the start of a put");
+                // SAFETY: the communicator is locked, the stream is borrowed, and the buffers are freed after this work.
+                unsafe {
+                    api.put_signal(send, self.ours.bytes, other, target, *raw, stream).unwrap();
+                    api.wait_signals(&[Signals::one(other)], *raw, stream).unwrap();
+                }
+                peer.meet("a put that is queued");
+            })
+        });
+    }
+
+    fn directly(&self) {
+        let Worker { session: Session { site, .. }, bound, .. } = self.worker;
+        self.through_heap(|send, receive| {
+            let there = self.wire.heap.peer(receive, 1 - site.peer.rank).unwrap();
+            // SAFETY: the stream is borrowed, and both buffers have that size.
+            unsafe { site.rig.cuda.copy_async(there, send, self.ours.bytes, bound.as_stream().raw()) }
+                .unwrap();
+            self.worker.wait_for(bound);
+            site.peer.meet("a direct copy that has arrived");
+        });
     }
 
     fn register(&self, memory: &Vmm) {

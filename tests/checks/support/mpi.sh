@@ -27,4 +27,5 @@ expect() {
 }
 
 EVERY_ROUTE=('^route nccl: right' '^route window: right' '^route put: right')
+EVERY_GRID=('^grid '{'1 x 4','2 x 2','4 x 1'}', route '{send,alltoall,put,direct}': right' '^best: ')
 WHOLE_LIFE=('^after autotuning: holds only its live buffers' '^shift: right' '^the pool went with its last buffer')
