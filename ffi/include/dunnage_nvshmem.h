@@ -1,5 +1,5 @@
 /* A dunnage heap as NVSHMEM's symmetric memory too. It is compiled with your NVSHMEM, 3.3 or later, so libdunnage links
- * to none. NVSHMEM must be initialised, with the heap's ranks as its PEs, until the heap is detached or destroyed. */
+ * to none. NVSHMEM must be initialised, with the heap's ranks as its PEs, until the heap is detached. */
 
 #ifndef DUNNAGE_NVSHMEM_H
 #define DUNNAGE_NVSHMEM_H
@@ -45,7 +45,7 @@ static inline dunnage_status dunnage_nvshmem_attach(dunnage_heap *heap) {
                                                                                     : own.handle_types);
 }
 
-/* Collective. Undoes that, after the work of all ranks. Buffers stay as they are. */
+/* Collective. Undoes that, after the work of all ranks. Buffers stay as they are. It comes before the heap's end. */
 static inline dunnage_status dunnage_nvshmem_detach(dunnage_heap *heap) {
     return dunnage_heap_remove_registrar(heap, "NVSHMEM");
 }

@@ -108,11 +108,14 @@ pub unsafe extern "C" fn dunnage_heap_create(
     })
 }
 
-/// Blocking. Ends the handle. It is local, unless the heap has collective registrars. Live buffers go on working, and
-/// freeing the last of them then ends the heap, which is blocking too.
+/// Blocking. Ends the handle, on this rank alone. Live buffers go on working, and freeing the last of them then ends the
+/// heap, which is blocking too. With a collective registrar it is refused with DUNNAGE_ERROR_BUSY.
 #[unsafe(no_mangle)]
 pub extern "C" fn dunnage_heap_destroy(heap: *mut dunnage_heap) -> dunnage_status {
-    call(|| handle::remove(heap).map(drop).inspect(|()| keep_for_buffers(None)))
+    call(|| {
+        handle::get(heap)?.0.check_droppable()?;
+        handle::remove(heap).map(drop).inspect(|()| keep_for_buffers(None))
+    })
 }
 
 /// Collective. A buffer with as many bytes as the rank that asks for most, of unspecified contents. Zero bytes on all
@@ -181,8 +184,8 @@ pub unsafe extern "C" fn dunnage_heap_get_routes(
 }
 
 /// Collective. Registers all chunks, present and future, with a library whose registration is collective. `ops` needs a
-/// name and takes no budget. Its callbacks run inside the heap's collective calls and its destruction, on all ranks
-/// together and in one order. If registering fails on only some ranks, all deregister, those with a NULL handle.
+/// name and takes no budget. Its callbacks run inside the heap's collective calls, on all ranks together
+/// and in one order. If registering fails on only some ranks, all deregister, those with a NULL handle.
 ///
 /// Chunks become multiples of `granularity`, a power of two or zero. Unless `handle_type` is zero, they get that one
 /// DUNNAGE_HANDLE_TYPE_* and no other. Idle chunks that differ in either are released, and one with buffers is an error.

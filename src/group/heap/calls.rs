@@ -121,12 +121,15 @@ impl<'a> Session<'a> {
             return Ok((0, 0));
         }
         let need = space::need(bytes, alignment as usize);
-        let place = match self.free_until(|space| space.take(need))? {
+        let place = match self.free_until(|space| space.take(need, false))? {
             Some(place) => place,
             None => {
                 let (size, tier) = space::growth(need, self.chunks.granularity());
-                self.grow(need, size, tier)?;
-                self.space.take(need).expect("the new chunk has room")
+                match self.grow(need, size, tier) {
+                    Ok(()) => self.space.take(need, false).expect("the new chunk has room"),
+                    Err(error) if error.is_shortage() => self.space.take(need, true).ok_or(error)?,
+                    Err(error) => return Err(error),
+                }
             }
         };
         let address = self.chunks.all()[&place.chunk].info().base + place.offset;

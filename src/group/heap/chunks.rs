@@ -202,8 +202,8 @@ impl Chunks {
         self.all.values_mut().for_each(|chunk| chunk.deregister(group, slot, &registrar));
     }
 
-    pub(super) fn registrars(&self) -> usize {
-        self.registrars.len()
+    pub(super) fn first_registrar(&self) -> Option<Arc<str>> {
+        self.registrars.first().map(|registrar| registrar.name.clone())
     }
 
     pub(super) fn directory(&self) -> Directory {

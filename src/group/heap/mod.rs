@@ -88,8 +88,8 @@ pub struct HeapStats {
 /// Allocating is collective. Freeing is local, plain or in stream order, and ranks may free in any order. A rank frees a
 /// buffer after all its own work on it, which includes its puts and copies to the other ranks' parts.
 ///
-/// Dropping the last clone is **blocking**. It is local, unless the heap has [registrars](Self::add_registrar). Live
-/// buffers go on working, and freeing the last of them then ends the heap, which is blocking too.
+/// Dropping the last clone is local and **blocking**. Live buffers go on working, and freeing the last of them then ends
+/// the heap, which is blocking too. [Remove](Self::remove_registrar) its collective registrars first, or its memory stays.
 ///
 /// ```
 /// # use dunnage::{Group, Heap, Pool, Runtime, sim::Sim};
@@ -197,7 +197,7 @@ impl Heap {
 
     /// **Collective.** Registers all chunks, present and future, with a library whose registration is collective.
     ///
-    /// The callbacks run inside the heap's collective calls and its drop, on all ranks together and in one order. They
+    /// The callbacks run inside the heap's collective calls, on all ranks together and in one order. They
     /// may make no collective call on the group. If `register` fails on only some ranks, `deregister` runs on all, and
     /// gets the handle zero on those.
     ///
@@ -266,6 +266,14 @@ impl Heap {
             .find(|(known, _)| **known == *name)
             .map(|(_, handle)| (*handle, offset))
             .ok_or_else(unknown)
+    }
+
+    /// For libdunnage: fails if dropping it would leave its memory to a collective registrar.
+    #[doc(hidden)]
+    pub fn check_droppable(&self) -> Result<()> {
+        self.0.state.registrar().map_or(Ok(()), |name| {
+            Err(Error::Busy(format!("the heap is registered with {name}. Remove that on all ranks first.")))
+        })
     }
 
     /// What it holds on this rank.

@@ -70,18 +70,21 @@ impl Space {
         Self { blocks: Box::default(), runs: BTreeMap::new(), users: FxHashMap::default(), ranks }
     }
 
-    fn find(&self, tier: Tier, need: Need) -> Option<BlockId> {
+    /// A free block in a chunk of at most `ratio` times the buffer's size.
+    fn find(&self, tier: Tier, need: Need, ratio: u32) -> Option<BlockId> {
         let suits = |&block: &BlockId| {
             let span = self.blocks.span(block);
-            need.fits(&span) && (tier != Tier::Large || span.chunk.units / MOST_RATIO <= need.units)
+            need.fits(&span) && span.chunk.units / ratio <= need.units
         };
         let quickly = self.blocks.find(tier, need).filter(suits);
         quickly.or_else(|| self.blocks.free_from(tier, need.units).find(suits))
     }
 
-    pub(super) fn take(&mut self, need: Need) -> Option<Place> {
-        let free =
-            [Tier::Shared, Tier::Large, Tier::Reserved].into_iter().find_map(|tier| self.find(tier, need))?;
+    /// When memory `is_short`, a buffer may lie in a chunk of any size.
+    pub(super) fn take(&mut self, need: Need, is_short: bool) -> Option<Place> {
+        let ratio = |tier| if tier == Tier::Large && !is_short { MOST_RATIO } else { u32::MAX };
+        let tiers = [Tier::Shared, Tier::Large, Tier::Reserved];
+        let free = tiers.into_iter().find_map(|tier| self.find(tier, need, ratio(tier)))?;
         let block = self.blocks.cut(free, need);
         self.users.insert(block, self.ranks);
         let span = self.blocks.span(block);
@@ -104,7 +107,7 @@ impl Space {
 
     /// Makes sure that a reserved chunk has room, if that needs no new chunk. Says whether one has.
     pub(super) fn reserve(&mut self, need: Need) -> bool {
-        if self.find(Tier::Reserved, need).is_some() {
+        if self.find(Tier::Reserved, need, u32::MAX).is_some() {
             return true;
         }
         let roomy = self.idle().into_iter().filter(|idle| units_of(idle.bytes) >= need.units);

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arc_swap::ArcSwap;
 
@@ -51,17 +51,16 @@ impl State {
         self.agreed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// One of its collective registrars.
+    pub(super) fn registrar(&self) -> Option<Arc<str>> {
+        self.agreed().as_ref()?.chunks.first_registrar()
+    }
+
     /// **Blocking.** The user's last handle has gone.
     pub(super) fn give_up(&self) {
-        if let Some(Agreed { chunks, .. }) = self.agreed().as_mut().filter(|it| it.chunks.registrars() > 0) {
-            if std::thread::panicking() {
-                tracing::warn!("keeping a heap, as the other ranks may never join its registrars' callbacks");
-                return;
-            }
-            if let Err(error) = self.group.pool().synchronize() {
-                tracing::warn!(%error, "could not wait for the GPU before deregistering a heap");
-            }
-            (0..chunks.registrars()).rev().for_each(|slot| chunks.remove_registrar(&self.group, slot));
+        if let Some(registrar) = self.registrar() {
+            tracing::warn!(%registrar, "keeping a heap's memory, as its collective registrar was never removed");
+            return;
         }
         self.has_handle.store(false, SeqCst);
         self.tidy();

@@ -27,7 +27,8 @@ int main(int argc, char **argv) {
     Live live[MOST_LIVE];
     int count = 0;
     for (int number = 0; number < BUFFERS; number++) {
-        size_t block = (16 + next(&shared) % 16) * 16 << next(&shared) % (number % 50 ? 9 : 15);
+        size_t block = (16 + next(&shared) % 16) * 16;
+        block <<= number % 64 ? next(&shared) % 9 : 12 + next(&shared) % 4;
         Live *made = &live[count++];
         /* Only one rank asks for enough. */
         OK(dunnage_heap_alloc(heap, rank == number % ranks ? 2 * ranks * block + 256 : next(&own) % block, (void **)&made->ptr));
@@ -43,10 +44,11 @@ int main(int argc, char **argv) {
         }
         if (number % 400 == 399) OK(dunnage_heap_trim(heap, 0));
     }
-    size_t chunks = heap_stats().chunks;
+    dunnage_pool_stats stats = DUNNAGE_INIT(dunnage_pool_stats);
+    OK(dunnage_pool_get_stats(pool, &stats));
     while (count > 0) check_and_free(live[--count], next(&own));
     OK(dunnage_heap_trim(heap, 0));
     CHECK(heap_stats().reserved_bytes == 0);
-    if (rank == 0) printf("%d buffers were right, at the end in %zu chunks\n", BUFFERS, chunks);
+    if (rank == 0) printf("%d buffers were right, in %d chunks\n", BUFFERS, (int)stats.chunks_created);
     end_job();
 }

@@ -59,6 +59,7 @@ int main(void) {
     write_three_ways(4099, 2);
     if (rank == 0) printf("every byte was right three ways, in chunks of %zu MiB\n", first / MIB);
 
+    FAILS(dunnage_heap_destroy(heap), DUNNAGE_ERROR_BUSY, "registered with NVSHMEM");
     OK(dunnage_nvshmem_detach(heap));
     FAILS(dunnage_nvshmem_address(heap, small, &out), DUNNAGE_ERROR_INVALID_ARGUMENT, "no registrar named NVSHMEM");
     OK(dunnage_free(small));

@@ -130,6 +130,7 @@ fn a_failure_at_any_step_is_agreed_and_undone() {
                 failures.push(fail_every_step(site, || heap.routes(&row), drop));
                 assert!(failures.iter().all(|&count| count >= 4) && failures[0] >= 4 * 15, "{failures:?}");
                 assert_eq!(counter.calls().live.len(), 2);
+                heap.remove_registrar("first").unwrap();
             },
         );
     }

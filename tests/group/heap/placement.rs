@@ -148,6 +148,16 @@ fn a_shortage_on_one_rank_takes_the_idle_chunks_and_then_is_everyones_error() {
 }
 
 #[test]
+fn a_full_device_puts_a_small_buffer_in_a_large_chunk() {
+    job(2, but(1, "device_bytes=100M", ""), |process| {
+        let heap = heap_of(process);
+        heap.alloc::<u8>(100 * MIB).unwrap();
+        let half = heap.alloc::<u8>(50 * MIB).unwrap();
+        assert_eq!(heap.alloc::<u8>(KIB).unwrap().address(), half.address() + 50 * MIB);
+    });
+}
+
+#[test]
 fn mistakes_are_named_and_lose_no_free() {
     job(2, all(""), |process| {
         let (group, odd) = (process.group(), process.rank == 1);

@@ -178,6 +178,7 @@ fn run(size: usize, seed: u64, steps: usize) {
         (0..program.live.len()).for_each(|_| program.free());
         program.heap.trim(0).unwrap();
         assert_eq!((program.heap.stats(), counter.calls().live.len()), Default::default());
+        program.heap.remove_registrar("chunks").unwrap();
         assert!(program.reuses > 0 && program.failures > 0, "seed {seed} tests too little");
     });
 }

@@ -30,7 +30,7 @@ fn all_ranks_register_and_deregister_the_same_chunks_in_one_order() {
             buffers.truncate(1);
             heap.trim(0).unwrap();
             assert_eq!(counter.calls().undone, [2, 3, 4]);
-            drop(heap);
+            heap.remove_registrar("counter").unwrap();
             assert!(counter.calls().live.is_empty());
         },
     );
@@ -51,6 +51,7 @@ fn a_callback_that_fails_on_some_ranks_is_undone_on_all() {
         assert_eq!(process.sim().usage().mappings, 0);
         heap.remove_registrar("second").unwrap();
         heap.alloc::<u8>(1).unwrap();
+        heap.remove_registrar("first").unwrap();
     });
 }
 
@@ -89,6 +90,7 @@ fn what_cannot_be_registered_is_refused_with_nothing_changed() {
         process.refused(add("a", 0, auto), ErrorKind::RankFailed, &["already has"]);
         let outcome = heap.remove_registrar(if odd { "a" } else { "b" });
         process.refused(outcome, ErrorKind::RanksDisagree, &["different registrars"]);
+        heap.remove_registrar("a").and(heap.remove_registrar("b")).unwrap();
     });
 }
 
@@ -113,6 +115,7 @@ fn chunks_get_just_the_handle_type_that_was_chosen() {
             process.refused(outcome, ErrorKind::InvalidArgument, &["different handle types"]);
             // SAFETY: nothing uses it.
             unsafe { process.pool.free_raw(address) }.unwrap();
+            heap.remove_registrar("one").unwrap();
         });
     }
 }

@@ -1,6 +1,6 @@
 //! Windows on several communicators, lookups and routes.
 
-use dunnage::{Backing, ErrorKind, Heap, HeapOptions, NcclOptions, Pool, PoolOptions, Routes};
+use dunnage::{Backing, ErrorKind, Group, Heap, HeapOptions, NcclOptions, Pool, PoolOptions, Routes};
 
 use super::heap_of;
 use crate::common::{KIB, MIB};
@@ -56,6 +56,22 @@ fn communicators_that_do_not_match_are_refused_before_nccl_waits() {
         let _buffer = heap.alloc::<u8>(1).unwrap();
         assert_eq!(process.sim().usage().nccl_windows, 2);
     });
+}
+
+#[test]
+fn the_groups_own_communicator_can_have_windows_even_if_it_is_non_blocking() {
+    for profile in ["", "nccl_blocking=off,polls=5"] {
+        job(3, all(profile), |process| {
+            let nccl = process.nccl();
+            let heap = Heap::new(&Group::over_nccl(&process.pool, &nccl).unwrap()).unwrap();
+            let early = heap.alloc::<u8>(KIB).unwrap();
+            heap.add_window(&nccl).unwrap();
+            let late = heap.alloc::<u8>(40 * MIB).unwrap();
+            heap.window(early.address(), &nccl).and(heap.window(late.address(), &nccl)).unwrap();
+            assert_eq!(heap.routes(&nccl).unwrap().why_not_put, None);
+            heap.remove_window(&nccl).unwrap();
+        });
+    }
 }
 
 #[test]
