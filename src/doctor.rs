@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 
 use serde::Serialize;
 
+use crate::group::ruled_out;
 use crate::registrar::check_nccl_version;
 use crate::sys::Platform;
 use crate::sys::nccl::version_text;
@@ -25,8 +26,8 @@ type Trial = fn(&Device) -> Result<String>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `driver`, `nccl`, `settings`, `mpi`, `device`, `vmm`, `fd`, `fabric`, `rdma`, `dma_buf`, `host_numa`, `gdrcopy` or
-    /// `hooks`.
+    /// `driver`, `nccl`, `window`, `copy_engine`, `put`, `settings`, `mpi`, `device`, `vmm`, `fd`, `fabric`, `rdma`,
+    /// `dma_buf`, `host_numa`, `gdrcopy` or `hooks`.
     pub name: &'static str,
     /// The device that it was tried on, if it is about one.
     pub device: Option<usize>,
@@ -76,6 +77,12 @@ impl Diagnosis {
             format!("{} from {}{limit}", version_text(version), path.as_deref().unwrap_or("this process"))
         });
         diagnosis.note("nccl", None, nccl);
+        let driver = runtime.as_ref().ok().and_then(|runtime| runtime.cuda().driver_version().ok());
+        diagnosis
+            .nccl_version
+            .zip(driver)
+            .into_iter()
+            .for_each(|(nccl, driver)| diagnosis.note_routes(nccl, driver));
         let settings = Settings::from_env().map(|_| "every DUNNAGE_* variable is valid or unset".into());
         diagnosis.note("settings", None, settings);
         if let Ok(runtime) = runtime {
@@ -107,6 +114,21 @@ impl Diagnosis {
             ok,
             detail: result.unwrap_or_else(|error| error.to_string()),
         });
+    }
+
+    /// Trying a heap's routes takes a communicator of several ranks, so this goes by versions and settings.
+    fn note_routes(&mut self, nccl: i32, driver: i32) {
+        let routes = ruled_out(nccl, driver, false);
+        for (name, cause) in [
+            ("window", routes.why_not_window),
+            ("copy_engine", routes.why_not_copy_engine),
+            ("put", routes.why_not_put),
+        ] {
+            let allowed = || {
+                Ok("the versions and settings allow it; a heap's routes tell for each communicator".into())
+            };
+            self.note(name, None, cause.map_or_else(allowed, |cause| Err(Error::invalid(cause))));
+        }
     }
 
     fn examine(&mut self, runtime: &Runtime, ordinal: usize) {

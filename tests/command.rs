@@ -28,6 +28,8 @@ fn each_no_has_a_cause_and_a_remedy() {
         ("rdma=off", "rdma", "pinned host memory"),
         ("dma_buf=off", "dma_buf", "open kernel modules"),
         ("old_nccl", "nccl", "found 2.18.5, and 2.19 or later is needed"),
+        ("nccl=2.26.2", "window", "windows came with 2.27.0. Upgrade it"),
+        ("driver_version=12040", "put", "CUDA 12.5 or later"),
         ("no_gdrcopy", "gdrcopy", "GDRCopy could not be loaded"),
         ("gdrcopy_dma_buf,driver_version=13000", "gdrcopy", "gdr_map"),
     ] {
@@ -35,6 +37,14 @@ fn each_no_has_a_cause_and_a_remedy() {
             finding(&dunnage().args(["doctor", "--json", "--sim", profile]).output().unwrap(), name);
         assert!(!ok && detail.contains(words), "{profile}: {detail}");
         assert!(finding(&dunnage().args(["doctor", "--json", "--sim", "fabric"]).output().unwrap(), name).0);
+    }
+}
+
+#[test]
+fn the_copy_engines_go_by_nccls_policy() {
+    for (policy, is_open) in [("2", true), ("zero|EFFICIENCY", true), ("1", false), ("", false)] {
+        let output = dunnage().args(["doctor", "--json", "--sim"]).env("NCCL_CTA_POLICY", policy).output();
+        assert_eq!(finding(&output.unwrap(), "copy_engine").0, is_open, "{policy}");
     }
 }
 

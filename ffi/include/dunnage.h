@@ -1261,8 +1261,8 @@ dunnage_status dunnage_heap_create(struct dunnage_group *group,
                                    const struct dunnage_heap_options *options,
                                    struct dunnage_heap **out);
 
-// Blocking. Ends the handle. It is local, unless the heap has collective registrars. Live buffers go on working, and
-// freeing the last of them then ends the heap, which is blocking too.
+// Blocking. Ends the handle, on this rank alone. Live buffers go on working, and freeing the last of them then ends the
+// heap, which is blocking too. With a collective registrar it is refused with DUNNAGE_ERROR_BUSY.
 dunnage_status dunnage_heap_destroy(struct dunnage_heap *heap);
 
 // Collective. A buffer with as many bytes as the rank that asks for most, of unspecified contents. Zero bytes on all
@@ -1291,8 +1291,8 @@ dunnage_status dunnage_heap_get_routes(struct dunnage_heap *heap,
                                        struct dunnage_routes *out);
 
 // Collective. Registers all chunks, present and future, with a library whose registration is collective. `ops` needs a
-// name and takes no budget. Its callbacks run inside the heap's collective calls and its destruction, on all ranks
-// together and in one order. If registering fails on only some ranks, all deregister, those with a NULL handle.
+// name and takes no budget. Its callbacks run inside the heap's collective calls, on all ranks together
+// and in one order. If registering fails on only some ranks, all deregister, those with a NULL handle.
 //
 // Chunks become multiples of `granularity`, a power of two or zero. Unless `handle_type` is zero, they get that one
 // DUNNAGE_HANDLE_TYPE_* and no other. Idle chunks that differ in either are released, and one with buffers is an error.

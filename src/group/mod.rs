@@ -18,6 +18,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
+pub(crate) use heap::ruled_out;
 pub use heap::{Heap, HeapOptions, HeapStats, Routes};
 pub use options::WorkspaceOptions;
 pub use registered::Likeness;

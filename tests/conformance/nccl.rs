@@ -256,6 +256,9 @@ fn a_put_lands_at_its_offset_and_signals(rig: &Rig) {
         // SAFETY: the communicator is this thread's, and no work is queued when the window goes.
         unsafe {
             assert_eq!(nccl.properties(comm), Ok(Properties { is_one_domain: true, has_puts: true }));
+            if nccl.version().unwrap() >= 23200 {
+                assert_eq!(plain(nccl.signal(peer, comm, stream)), Err(E::INVALID_USAGE));
+            }
             nccl.window_register(comm, memory.address, memory.bytes, &mut window, WINDOW_SYMMETRIC).unwrap();
             rank.barrier();
             nccl.signal(peer, comm, stream).unwrap();

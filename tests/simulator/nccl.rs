@@ -382,3 +382,17 @@ fn a_put_runs_only_when_its_sender_or_a_waiting_peer_needs_it() {
     });
     expect_breach(rig.sim.as_ref().unwrap(), "past the end of its window");
 }
+
+#[test]
+fn later_releases_take_signals_only_after_a_first_window() {
+    for (profile, first) in [("nccl=2.30.7", Ok(())), ("nccl=2.32.7", Err(E::INVALID_USAGE))] {
+        rig(profile).0.ranks(1, |rank| {
+            // SAFETY: the communicator and the stream are this thread's.
+            let signal =
+                || unsafe { rank.nccl.signal(0, rank.comm, rank.stream.raw()) }.map_err(|it| it.code);
+            assert_eq!(signal(), first);
+            in_window(rank, &Vmm::new(&rank.context, 2 * MIB), drop);
+            signal().unwrap();
+        });
+    }
+}

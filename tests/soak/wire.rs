@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use dunnage::sys::cuda::abi;
-use dunnage::sys::nccl::{RawComm, Signals, UniqueId};
+use dunnage::sys::nccl::{RawComm, Signals, UniqueId, WINDOW_SYMMETRIC};
 use dunnage::sys::{NcclApi, Stream};
 use dunnage::{AllocOptions, AsStream, Nccl, NcclOptions};
 use fastrand::Rng;
@@ -90,6 +90,17 @@ fn queue(
     site.peer.meet("an exchange that is queued");
 }
 
+/// NCCL sets itself up for puts with the first window or the first signal, which is blocking.
+fn first_signal(site: &Site, api: &dyn NcclApi, comm: RawComm) {
+    let (stream, other) = (Stream::new(&site.rig.context).unwrap(), 1 - site.peer.rank as i32);
+    // SAFETY: no other thread is in the communicator, and the stream is ours.
+    unsafe {
+        api.signal(other, comm, stream.raw()).unwrap();
+        api.wait_signals(&[Signals::one(other)], comm, stream.raw()).unwrap();
+    }
+    stream.synchronize().unwrap();
+}
+
 /// One communicator's life, with no registrar and no pool.
 pub fn without_dunnage(site: &Site) {
     task("NCCL alone");
@@ -98,6 +109,13 @@ pub fn without_dunnage(site: &Site) {
         (connect(site, &*api), Vmm::new(context, 2 * MIB), Stream::new(context).unwrap());
     queue(site, &*api, comm, &stream, [memory.address, memory.address + MIB], MIB);
     stream.synchronize().unwrap();
+    let mut window = 0;
+    // SAFETY: the communicator is ours, and the window goes before its memory.
+    unsafe {
+        api.window_register(comm, memory.address, memory.bytes, &mut window, WINDOW_SYMMETRIC).unwrap();
+        first_signal(site, &*api, comm);
+        api.window_deregister(comm, window).unwrap();
+    }
     disconnect(site, &*api, comm);
 }
 
@@ -115,21 +133,10 @@ impl Communicator {
         let registrar = unsafe { Nccl::with_options(session.pool.device().runtime(), raw, options) }.unwrap();
         session.pool.attach(&registrar).unwrap();
         heap.add_window(&registrar).unwrap();
-        // NCCL sets itself up for puts in the first one-sided call, which is blocking.
-        let (stream, other) =
-            (Stream::new(&session.site.rig.context).unwrap(), 1 - session.site.peer.rank as i32);
+        assert_eq!(heap.routes(&registrar).unwrap().why_not_put, None);
         let lock = registrar.lock().unwrap();
-        // SAFETY: the communicator is locked, and the stream is ours.
-        unsafe {
-            api.signal(other, raw, stream.raw()).and(api.wait_signals(
-                &[Signals::one(other)],
-                raw,
-                stream.raw(),
-            ))
-        }
-        .unwrap();
+        first_signal(session.site, api, raw);
         drop(lock);
-        stream.synchronize().unwrap();
         Self { raw, registrar }
     }
 

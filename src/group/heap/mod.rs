@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 pub use routes::Routes;
+pub(crate) use routes::ruled_out;
 
 use super::part::Supply;
 use super::wire::{Call, dissenter};

@@ -24,6 +24,7 @@ pub(super) struct Comm {
     pub is_blocking: bool,
     pub unfinished: Option<Unfinished>,
     pub records: RecordIndex,
+    pub has_had_a_window: bool,
     /// The ranks that can map this rank's memory.
     pub near: FxHashSet<i32>,
     /// The ranks that have left, or for which a wait has timed out.
@@ -201,6 +202,7 @@ impl Call<'_> {
             is_blocking: self.profile.nccl_blocking,
             unfinished: None,
             records: RecordIndex::default(),
+            has_had_a_window: false,
             near: FxHashSet::default(),
             gone: FxHashSet::default(),
             inbox: FxHashMap::default(),

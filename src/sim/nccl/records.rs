@@ -328,6 +328,7 @@ impl Call<'_> {
         let open = FxBuildHasher.hash_one(self.nccl.open_windows(comm)) as i64;
         let meeting = self.comm(comm)?.announce(comm, Purpose::Window, &[offset, open]);
         self.meet_or_defer(meeting)?;
+        self.comm(comm)?.has_had_a_window = true;
         self.add_record(comm, range, Some(bound))
     }
 

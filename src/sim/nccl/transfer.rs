@@ -209,6 +209,8 @@ impl Call<'_> {
             self.properties(comm)?.has_puts && (0..self.comm(comm)?.size).contains(&peer),
             E::INVALID_ARGUMENT,
         )?;
+        // Later releases set themselves up for signals with the first window, and no longer with the first signal.
+        require(self.comm(comm)?.has_had_a_window || !self.nccl_since(23200), E::INVALID_USAGE)?;
         Ok(Leg {
             comm,
             peer,
