@@ -2,8 +2,10 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::aliases;
+use crate::memory::GRANULE;
 use crate::sync::{Mutex, Thread};
 use crate::sys::Context;
 use crate::{Device, Error, HandleTypes, Pool, PoolOptions, Registrar, Result, Runtime, Settings};
@@ -24,6 +26,8 @@ pub(super) struct Home {
     pub(super) aliases: Registrar,
     /// What the pools' memory has, and so what NCCL is sure to be able to share.
     pub(super) handles: HandleTypes,
+    /// The bytes that were allocated or freed since the driver was last asked what is free.
+    traffic: AtomicUsize,
 }
 
 impl Home {
@@ -43,6 +47,7 @@ impl Home {
             aliases: aliases::registrar(device)?,
             handles: stages.info().handles,
             stages,
+            traffic: 0.into(),
         })
     }
 
@@ -56,8 +61,13 @@ impl Home {
         Thread::calling(|| device.runtime.0.pools.relieve_for_outsider(Some(device.ordinal()), false));
     }
 
-    /// Call it when memory was taken from the device, or has become idle.
-    pub(super) fn give_back_if_scarce(&self) {
+    /// Notes that `bytes` were allocated or freed, and gives the idle chunks back if memory is now scarce. Asking the
+    /// driver takes longer than a small allocation, so those are added up.
+    pub(super) fn note_traffic(&self, bytes: usize) {
+        if self.traffic.fetch_add(bytes, Relaxed) + bytes < GRANULE {
+            return;
+        }
+        self.traffic.store(0, Relaxed);
         if self.context().memory_info().is_ok_and(|(free, total)| free < total / SCARCE_PART) {
             self.give_back();
         }

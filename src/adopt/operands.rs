@@ -3,8 +3,8 @@
 //! NCCL hangs if one side of a transfer uses a record and the other does not, and a rank cannot know what memory its
 //! peers have. So every operand is registered, or staged through a buffer that is.
 //!
-//! All-reduce is different. NCCL uses its records only if it is out of place, which each rank decides for itself. So a
-//! result that is out of place is written through an address that has no record, and all ranks act as if in place.
+//! All-reduce is different. NCCL's ring and tree use records only out of place, which each rank decides for itself, so
+//! registering on all ranks is not enough. Its result is therefore written through an address that has no record.
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
@@ -27,14 +27,19 @@ pub(super) enum Fate {
     LeftAlone(&'static str),
 }
 
-const OUT_OF_PLACE: Fate =
-    Fate::LeftAlone("out of place, its records would hang it if another rank were in place");
+const ALL_REDUCE: Fate = Fate::LeftAlone("with records, it would hang if only some ranks were in place");
 
 /// A copy in the order of the operation's stream.
 pub(super) struct Copy {
     pub(super) to: usize,
     pub(super) from: usize,
     pub(super) bytes: usize,
+}
+
+impl Copy {
+    fn unless_needless(to: usize, from: usize, bytes: usize) -> Option<Self> {
+        (to != from && bytes > 0).then_some(Self { to, from, bytes })
+    }
 }
 
 /// An operation as NCCL is to get it, and what must happen around it.
@@ -105,9 +110,14 @@ impl Planner<'_> {
             self.plan.fates.push((Fate::LeftAlone("the rank is its own peer"), from.len() + to.len()));
             return Ok(());
         }
-        if verb == Verb::AllReduce && from != to && self.judge(&to)? != Fate::Claimed {
-            return self.all_reduce_out_of_place(from, to);
+        if verb == Verb::AllReduce && self.judge(&to)? != Fate::Claimed {
+            return self.all_reduce(from, to);
         }
+        self.register_or_stage(from, to)
+    }
+
+    fn register_or_stage(&mut self, from: Range<usize>, to: Range<usize>) -> Result<()> {
+        let verb = self.plan.operation.verb;
         let (source, target) = if from.start < to.end && to.start < from.end {
             // In place, one operand lies inside the other, and NCCL must go on seeing that.
             let both = from.start.min(to.start)..from.end.max(to.end);
@@ -116,30 +126,32 @@ impl Planner<'_> {
         } else {
             (self.cover(&from)?, self.cover(&to)?)
         };
-        let copy = |to, from, bytes| (to != from && bytes > 0).then_some(Copy { to, from, bytes });
-        self.plan.before = copy(source, from.start, from.len());
+        self.plan.before = Copy::unless_needless(source, from.start, from.len());
         // In place, the root of a broadcast or a scatter writes nothing, and the program may be reading its buffer.
         let is_written = !matches!(verb, Verb::Broadcast | Verb::Scatter) || !from.contains(&to.start);
-        self.plan.after = copy(to.start, target, to.len()).filter(|_| is_written);
+        self.plan.after = Copy::unless_needless(to.start, target, to.len()).filter(|_| is_written);
         // Across nodes NCCL wants a record of a broadcast's send buffer on all ranks, though only the root's is read.
         self.plan.operation.from = if verb == Verb::Broadcast && from.is_empty() { target } else { source };
         self.plan.operation.to = target;
         Ok(())
     }
 
-    fn all_reduce_out_of_place(&mut self, from: Range<usize>, to: Range<usize>) -> Result<()> {
-        let home = &self.communicator.home;
+    fn all_reduce(&mut self, from: Range<usize>, to: Range<usize>) -> Result<()> {
+        let (home, is_in_place) = (&self.communicator.home, from == to);
         if self.stream.capture(home.context())? != Capture::None {
-            // In a capture NCCL registers any address by itself, so the operation has to be in place.
-            self.operation(to.clone(), to)?;
-            self.plan.before = Some(Copy { to: self.plan.operation.to, from: from.start, bytes: from.len() });
+            // In a capture NCCL registers any address by itself, so all ranks have to be in place.
+            self.register_or_stage(to.clone(), to)?;
+            self.plan.before = Copy::unless_needless(self.plan.operation.to, from.start, from.len());
             return Ok(());
         }
         if let Fate::Registered { .. } = self.judge(&to)? {
             let alias = home.aliases.acquire(to.start, to.len())?;
             self.plan.operation.to = alias.handle() + (to.start - alias.base());
         }
-        self.plan.fates.push((OUT_OF_PLACE, from.len() + to.len()));
+        if is_in_place {
+            self.plan.operation.from = self.plan.operation.to;
+        }
+        self.plan.fates.push((ALL_REDUCE, to.len() + if is_in_place { 0 } else { from.len() }));
         Ok(())
     }
 

@@ -54,7 +54,7 @@ impl Served {
             // SAFETY: nobody was given it.
             Err(_) => unsafe { buffer.free_finished() }?,
         }
-        home.give_back_if_scarce();
+        home.note_traffic(bytes);
         Ok(twin.map(|_| address))
     }
 
@@ -66,7 +66,7 @@ impl Served {
         stream: Option<StreamRef<'_>>,
         free_twin: impl FnOnce(usize) -> i32,
     ) -> Option<i32> {
-        self.find(address)?;
+        let Found { range, .. } = self.find(address)?;
         let entry = self.write().remove(&address)?;
         let status = free_twin(entry.twin);
         if status != 0 {
@@ -80,7 +80,7 @@ impl Served {
             // SAFETY: freeing the twin has waited for all work that can use the context's memory.
             None => unsafe { entry.buffer.free_finished() },
         });
-        entry.home.give_back_if_scarce();
+        entry.home.note_traffic(range.len());
         Some(0)
     }
 

@@ -99,7 +99,7 @@ pub(super) unsafe fn create(offer: &Offer) -> i32 {
         if let Some(home) =
             adopter.homes.of(location.id as usize).filter(|_| location.kind == abi::LOCATION_DEVICE)
         {
-            home.give_back_if_scarce();
+            home.note_traffic(offer.arguments[1]);
         }
     }
     status

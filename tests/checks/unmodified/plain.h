@@ -39,6 +39,7 @@ static inline void settle(ncclResult_t status, ncclComm_t comm) {
     OK(status);
 }
 
+#ifndef __cplusplus
 /* One range of addresses over `handles` physical handles of `each` bytes. */
 static inline CUdeviceptr map_handles(int device, int handles, size_t each, CUmemAllocationHandleType types) {
     CUmemAllocationProp prop = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .requestedHandleTypes = types};
@@ -60,5 +61,6 @@ static inline void unmap_handles(CUdeviceptr base, int handles, size_t each) {
     for (int i = 0; i < handles; i++) OK(cuMemUnmap(base + i * each, each));
     OK(cuMemAddressFree(base, handles * each));
 }
+#endif
 
 #endif
