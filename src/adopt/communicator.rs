@@ -12,7 +12,7 @@ use super::{Adopter, complain};
 use crate::cache::Gate;
 use crate::sync::Mutex;
 use crate::sys::nccl::{from_functions, version_text};
-use crate::sys::{NcclApi, NcclError};
+use crate::sys::{NcclApi, NcclError, RelaxedCapture};
 use crate::{Error, Nccl, NcclOptions, RawComm, Result};
 
 /// The first NCCL that maps registered memory into its peers, and the first whose operations are not known to be all
@@ -60,6 +60,27 @@ impl Communicator {
             std::thread::yield_now();
         }
         Ok(Locked(self.clone()))
+    }
+
+    /// Registers the region that `range` lies in, for as long as its memory lives. The caller holds the lock.
+    ///
+    /// False if NCCL has a record there already, which a graph may have kept of earlier memory, and whose bytes it would
+    /// move. The cache knows only of those that it made, and the program makes others, so NCCL is asked.
+    pub(super) fn register(&self, range: &Range<usize>) -> Result<bool> {
+        if self.registrar.lookup(range.start, range.len())?.is_some() {
+            return Ok(true);
+        }
+        // Of the records that cover an operand, NCCL uses the one that starts lowest.
+        let base = self.registrar.runtime().classify(range.start)?.base;
+        let _relaxed = RelaxedCapture::new(&**self.home.context().cuda())?;
+        if self.registrar.core().ops.share_a_record([base, base + rustix::param::page_size()])? {
+            return Ok(false);
+        }
+        match self.registrar.acquire(range.start, range.len()) {
+            // The communicator is ready, as it could be asked, so the cache has found such a record further in.
+            Err(Error::Busy(_)) => Ok(false),
+            lease => lease.map(|_| true),
+        }
     }
 
     /// Notes memory that the program has registered, or put in a window.

@@ -12,7 +12,7 @@ use std::ops::Range;
 use super::communicator::Communicator;
 use crate::sys::Capture;
 use crate::sys::nccl::{Operation, Verb};
-use crate::{Buffer, MemoryKind, Origin, Result, StreamRef};
+use crate::{AllocOptions, Buffer, MemoryKind, Origin, Result, StreamRef};
 
 /// What became of an operand, and why.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -160,20 +160,28 @@ impl Planner<'_> {
         if operand.is_empty() {
             return Ok(operand.start);
         }
-        let (Communicator { registrar, home, .. }, fate) = (self.communicator, self.judge(operand)?);
-        self.plan.fates.push((fate, operand.len()));
-        let start = match fate {
-            Fate::Claimed => return Ok(operand.start),
-            Fate::Staged(_) => {
-                let stage = home.stages.alloc_on::<u8>(operand.len(), self.stream)?;
-                let start = stage.address();
-                self.plan.stages.push(stage);
-                start
+        let fate = match self.judge(operand)? {
+            Fate::Registered { .. } if !self.communicator.register(operand)? => {
+                Fate::Staged("a graph has left NCCL a record of earlier memory at its address")
             }
-            _ => operand.start,
+            fate => fate,
         };
-        // NCCL's registrations are never evicted, so this one lasts as long as the memory.
-        registrar.acquire(start, operand.len()).map(|_| start)
+        self.plan.fates.push((fate, operand.len()));
+        if matches!(fate, Fate::Staged(_)) { self.stage(operand.len()) } else { Ok(operand.start) }
+    }
+
+    /// Gives the address of a registered stage. One that lies under an earlier record is kept, so the next lies elsewhere.
+    fn stage(&mut self, bytes: usize) -> Result<usize> {
+        let mut options = AllocOptions::new();
+        loop {
+            let stage = self.communicator.home.stages.alloc_on_with::<u8>(bytes, self.stream, &options)?;
+            let start = stage.address();
+            self.plan.stages.push(stage);
+            if self.communicator.register(&(start..start + bytes))? {
+                return Ok(start);
+            }
+            options = options.dedicated(true);
+        }
     }
 
     /// What would become of an operand.

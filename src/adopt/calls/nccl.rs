@@ -114,7 +114,7 @@ pub(super) unsafe fn register(offer: &Offer, is_window: bool) -> i32 {
     let _lock = communicator.lock();
     // A record of the whole chunk goes first. The program then shares that one, so the cache knows of all there are.
     if adopter.served.find(address).is_some() {
-        let _the_program_hears_from_nccl = communicator.registrar.acquire(address, 1);
+        let _the_program_hears_from_nccl = communicator.register(&(address..address + 1));
     }
     let status = offer.forward();
     // SAFETY: it is the program's variable for the handle, which NCCL's own thread may write at any time.

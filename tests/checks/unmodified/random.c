@@ -73,14 +73,13 @@ static CUdeviceptr allocate(struct step *step, size_t words) {
     return memory->start = memory->base + offset;
 }
 
-/* NCCL keeps its record of VMM memory that was captured, so that memory stays mapped. */
 static void *release(void *argument) {
     struct step *step = argument;
     OK(cuCtxSetCurrent(context));
     for (struct memory *memory = step->memory; memory < step->memory + step->memories; memory++) {
         if (memory->kind == PINNED) OK(cuMemFreeHost((void *)memory->base));
         else if (memory->kind < UNSHAREABLE) OK(cuMemFree(memory->base));
-        else if (!step->is_captured) unmap_handles(memory->base, 1 + (memory->kind == TWO_HANDLES), memory->handle_bytes);
+        else unmap_handles(memory->base, 1 + (memory->kind == TWO_HANDLES), memory->handle_bytes);
     }
     step->memories = 0;
     return NULL;
