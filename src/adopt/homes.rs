@@ -26,6 +26,8 @@ pub(super) struct Home {
     pub(super) aliases: Registrar,
     /// What the pools' memory has, and so what NCCL is sure to be able to share.
     pub(super) handles: HandleTypes,
+    /// Whether all other devices can use the pools' memory. The driver copies only `cuMemAlloc` memory to one that cannot.
+    pub(super) is_reachable: bool,
     /// The bytes that were allocated or freed since the driver was last asked what is free.
     traffic: AtomicUsize,
 }
@@ -46,6 +48,7 @@ impl Home {
             served: Pool::with_options(device, served)?,
             aliases: aliases::registrar(device)?,
             handles: stages.info().handles,
+            is_reachable: stages.info().peers.len() + 1 == device.runtime.device_count()?,
             stages,
             traffic: 0.into(),
         })
@@ -117,9 +120,9 @@ impl Homes {
         Ok(self.of(ordinal).unwrap_or(home))
     }
 
-    /// Lets go of those whose contexts have ended.
-    pub(super) fn forget_lost(&self) {
-        let _dropped_after_unlocking: Vec<_> =
-            self.all.lock().extract_if(.., |home| home.context().is_lost()).collect();
+    /// Lets go of those whose contexts have ended, and tells whether there were any.
+    pub(super) fn forget_lost(&self) -> bool {
+        let lost: Vec<_> = self.all.lock().extract_if(.., |home| home.context().is_lost()).collect();
+        !lost.is_empty()
     }
 }

@@ -35,7 +35,8 @@ static SETTINGS: LazyLock<Settings> =
 
 fn give_up(cause: impl std::fmt::Display) -> ! {
     complain(cause);
-    std::process::exit(1)
+    // SAFETY: it has no precondition. Exit handlers are skipped, as they could make calls that wait for this one.
+    unsafe { libc::_exit(1) }
 }
 
 /// The program has no other way to learn of a cause.

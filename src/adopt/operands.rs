@@ -164,6 +164,9 @@ impl Planner<'_> {
             Fate::Registered { .. } if !self.communicator.register(operand)? => {
                 Fate::Staged("a graph has left NCCL a record of earlier memory at its address")
             }
+            Fate::Registered { .. } if self.communicator.registrar.fallback().is_some() => {
+                Fate::LeftAlone("NCCL_LOCAL_REGISTER or NCCL_CUMEM_ENABLE switches NCCL's use of records off")
+            }
             fate => fate,
         };
         self.plan.fates.push((fate, operand.len()));

@@ -11,7 +11,7 @@ use super::homes::Home;
 use crate::memory::GRANULE;
 use crate::sync::Thread;
 use crate::sys::cuda::CudaResult;
-use crate::{AllocOptions, Buffer, Result, StreamRef};
+use crate::{AllocOptions, Buffer, Error, Result, StreamRef};
 
 /// What the driver aligns small buffers and the rows of pitched ones to.
 pub(super) const ALIGNMENT: usize = 512;
@@ -46,6 +46,9 @@ impl Served {
 
     /// Allocates in the current context, which is the home's. The inner error is what the driver would have given.
     pub(super) fn alloc(&self, home: Arc<Home>, bytes: usize) -> Result<CudaResult<usize>> {
+        if !home.is_reachable {
+            return Err(Error::Unreachable("another device cannot reach this one".into()));
+        }
         let alignment = if bytes >= GRANULE { GRANULE } else { ALIGNMENT };
         let buffer = home.served.alloc_with::<u8>(bytes, &AllocOptions::new().alignment(alignment))?;
         let (address, twin) = (buffer.address(), home.context().cuda().alloc(1));

@@ -20,6 +20,10 @@ quietly "$out/allocations"
 quietly "${run[@]}" -- "$out/allocations"
 quietly env DUNNAGE_POOL_LIMIT=8M "${run[@]}" --report "$out/limited" -- "$out/allocations"
 expect "$out/limited" 'NCCL was never seen' 'cudaMallocPitch</td><td>served' 'reached DUNNAGE_POOL_LIMIT' 'not a primary one'
+quietly env DUNNAGE_SIM_PROFILE=peers=off "${run[@]}" --report "$out/apart" -- "$out/allocations"
+expect "$out/apart" 'cannot reach this one'
+build_c sanitized "${SANITIZE[@]}" $from/allocations.c
+quietly env LD_PRELOAD="$(cc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 "${run[@]}" -- "$out/sanitized"
 quietly env DUNNAGE_SIM_PROFILE=no_fabric DUNNAGE_ZERO_COPY=' Yes' DUNNAGE_REPORT="$out/By Hand.html" RANK=7 \
     LD_PRELOAD="$hooks" "$out/allocations"
 expect "$out/By Hand.7.html" 'allocations, rank 7' 'cudaMalloc</td><td>served'
@@ -47,18 +51,18 @@ expect "$log" 'NCCL 2.33.1 is newer'
 
 # The simulator ends a rank with an error for whatever would hang or go wrong on hardware.
 CC=mpicc build_c random -O1 $from/random.c
-profiles=(default nccl_blocking=off,polls=3 fabric,devices=4 nccl=2.28.9,addresses=falling)
-for seed in ${UNMODIFIED_SEEDS:-0 1 2 3}; do
-    export DUNNAGE_SIM_PROFILE=${profiles[seed % 4]}
+profiles=(default nccl_blocking=off,polls=3 fabric,devices=4 nccl=2.28.9,addresses=falling nccl_local_register=off)
+for seed in ${UNMODIFIED_SEEDS:-0 1 2 3 4}; do
+    export DUNNAGE_SIM_PROFILE=${profiles[seed % 5]}
     launch 4 "$out/random" "$seed" 40 | sort >"$out/without" || fail "seed $seed without the flag"
     launch 4 "${run[@]}" -- "$out/random" "$seed" 40 | sort >"$out/with" || fail "seed $seed"
     expect "$out/with" '^rank 3: '
     diff "$out/without" "$out/with" || fail "seed $seed gives other results with the flag"
-    launch 4 "${run[@]}" --report "$out/random.html" -- "$out/random" "$seed" 40 daring >"$log" || fail "daring seed $seed"
+    launch 4 "${run[@]}" --report "$out/random$seed.html" -- "$out/random" "$seed" 40 daring >"$log" || fail "daring seed $seed"
 done
-cat "$out"/random.{0,1,2,3}.html >"$log"
+cat "$out"/random*.{0,1,2,3}.html >"$log"
 expect "$log" 'served from a pool' 'another allocator' 'passed through' 'is managed' 'cudaMallocAsync' 'is host memory' \
-    'several physical handles' 'without the handle types'
+    'several physical handles' 'without the handle types' 'record of earlier memory' 'NCCL_LOCAL_REGISTER'
 # Without the flag, the daring program does hang.
 launch 4 "$out/random" 1 40 daring >"$log" 2>&1 && fail "the daring program needs no flag"
 expect "$log" 'registered on one side only'

@@ -50,7 +50,7 @@ fn load() -> usize {
     if !SETTINGS.into_iter().any(is_set) {
         return 0;
     }
-    loader::beside_us(c"$ORIGIN/libdunnage_adopt.so", c"dunnage_adopt_v1").unwrap_or_else(|| {
+    loader::beside_us(c"libdunnage_adopt.so", c"dunnage_adopt_v1").unwrap_or_else(|| {
         let message =
             c"dunnage: %s. Keep libdunnage_adopt.so beside libdunnage_hooks.so, as ffi/install.sh does.\n";
         // SAFETY: the format takes one C string, which the failed call has left.

@@ -91,6 +91,7 @@ exports! {
     cuCtxDestroy_v2 cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 cuCtxDetach
     cuMemAlloc_v2 cuMemAllocPitch_v2 cuMemAllocAsync cuMemAllocAsync_ptsz cuMemCreate
     cuGetProcAddress cuGetProcAddress_v2
+    cuDevicePrimaryCtxRetain
     cuMemGetInfo_v2 cuMemGetAddressRange_v2 cuPointerGetAttribute cuPointerGetAttributes cuPointerSetAttribute
     cuIpcGetMemHandle cuIpcOpenMemHandle cuIpcOpenMemHandle_v2
 

@@ -52,6 +52,7 @@ const ALL: &[(&CStr, Role)] = {
         (c"cuMemCreate", Create),
         (c"cuGetProcAddress", Fetch),
         (c"cuGetProcAddress_v2", Fetch),
+        (c"cuDevicePrimaryCtxRetain", Pass),
         (c"cuMemGetInfo_v2", Pass),
         (c"cuMemGetAddressRange_v2", Pass),
         (c"cuPointerGetAttribute", Pass),

@@ -114,10 +114,24 @@ pub unsafe extern "C" fn find(near: usize, name: *const c_char) -> usize {
     found
 }
 
-/// Loads a library for good, and finds a function in it. `$ORIGIN` in its path is our own folder.
-pub fn beside_us(path: &CStr, name: &CStr) -> Option<usize> {
-    // SAFETY: the path is a C string, and the library is ours, which has no initialiser.
-    let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
+/// Loads a library from our own folder for good, and finds a function in it. `$ORIGIN` would name another folder under a
+/// sanitizer, which makes the call for us.
+pub fn beside_us(file: &CStr, name: &CStr) -> Option<usize> {
+    let mut path = [0; libc::PATH_MAX as usize];
+    // SAFETY: the loader's name for us is a C string, the path is cut to fit, and the library has no initialiser.
+    let handle = unsafe {
+        let ours = CStr::from_ptr(library_at(library_at as *const () as usize)?.dli_fname);
+        let folder = ours.to_bytes().iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+        libc::snprintf(
+            path.as_mut_ptr(),
+            path.len(),
+            c"%.*s%s".as_ptr(),
+            folder as i32,
+            ours.as_ptr(),
+            file.as_ptr(),
+        );
+        libc::dlopen(path.as_ptr(), libc::RTLD_NOW)
+    };
     (!handle.is_null()).then(|| look_up(handle, name)).filter(|&found| found != 0)
 }
 

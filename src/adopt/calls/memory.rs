@@ -47,6 +47,9 @@ fn serve(offer: &Offer, call: &'static str, bytes: usize, deliver: impl FnOnce(u
         Some(Err(Error::LimitReached { .. })) => "the pool has reached DUNNAGE_POOL_LIMIT",
         Some(Ok(Err(_)) | Err(Error::OutOfMemory { .. })) => "the device had no room for a whole chunk",
         Some(Err(Error::Unsupported { .. })) => "the device has no VMM memory",
+        Some(Err(Error::Unreachable(_))) => {
+            "another device cannot reach this one, and could not copy VMM memory"
+        }
         Some(Err(Error::InvalidArgument(_))) => "the current context is not a primary one",
         Some(Err(_)) => "the pool could not grow",
     };
@@ -116,12 +119,20 @@ pub(super) fn info(offer: &Offer) -> i32 {
     offer.forward()
 }
 
+/// `cuDevicePrimaryCtxRetain`. A process that uses a GPU leaves a report, even if it makes no other call of ours.
+pub(super) fn begin_context(offer: &Offer) -> i32 {
+    let status = offer.forward();
+    Adopter::start(offer);
+    status
+}
+
 /// A reset of a primary context, or a release that may be its last.
 pub(super) fn end_context(offer: &Offer) -> i32 {
     let status = offer.forward();
     if let Some(adopter) = Adopter::started() {
-        adopter.served.forget_lost();
-        adopter.homes.forget_lost();
+        if adopter.homes.forget_lost() {
+            adopter.served.forget_lost();
+        }
         adopter.importer.forget_lost();
     }
     status

@@ -61,6 +61,9 @@ fn for_ipc(name: &str) -> Option<Answer> {
 
 fn for_zero_copy(name: &str) -> Option<Answer> {
     Some(match name.trim_end_matches("Config") {
+        "cuDevicePrimaryCtxRetain" if SETTINGS.report.is_some() => {
+            driver!(|offer| memory::begin_context(offer))
+        }
         "cuMemAlloc_v2" => driver!(|offer| memory::alloc(offer)),
         "cuMemAllocPitch_v2" => driver!(|offer| memory::alloc_pitched(offer)),
         "cuMemFree_v2" => driver!(|offer| memory::free(offer, None)),

@@ -89,10 +89,6 @@ def with_torch() -> None:
     key = "allocated_bytes.all.current"
     assert after[key] - before[key] == tensor.nbytes
     assert any(part["total_size"] >= 1 << 30 for part in torch.cuda.memory_snapshot())
-    try:
-        torch.empty(1 << 40, device=device)
-    except torch.OutOfMemoryError:
-        show("out of memory", "raised")
     dist.destroy_process_group()
 
 

@@ -9,7 +9,9 @@
 
 #include "plain.h"
 
-enum { MOST_OPERATIONS = 3 };
+#define FD CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+enum { MOST_OPERATIONS = 3, FRESH_BYTES = 16 << 20 };
 enum kind { MALLOC, PITCHED, MANAGED, ASYNC, PINNED, UNSHAREABLE, VMM, TWO_HANDLES, REGISTERED, KINDS };
 enum verb { RING, ALL_REDUCE, BROADCAST, BCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER, VERBS };
 
@@ -39,6 +41,8 @@ struct step {
 static CUcontext context;
 static CUstream stream;
 static int device, is_daring;
+/* Addresses that no memory has had. A program may not register others: a graph may have left NCCL a record there. */
+static CUdeviceptr *fresh;
 /* All ranks draw the same from the first, and each its own from the second. */
 static uint64_t common, own, digest;
 
@@ -63,12 +67,16 @@ static CUdeviceptr allocate(struct step *step, size_t words) {
         OK(cuMemAllocHost(&host, bytes));
         memory->base = (CUdeviceptr)host;
         break;
-    case UNSHAREABLE: memory->base = map_handles(device, 1, memory->handle_bytes, CU_MEM_HANDLE_TYPE_NONE); break;
+    case UNSHAREABLE: memory->base = map_handles(0, device, 1, memory->handle_bytes, CU_MEM_HANDLE_TYPE_NONE); break;
     case TWO_HANDLES:
-        memory->base = map_handles(device, 2, memory->handle_bytes, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+        memory->base = map_handles(0, device, 2, memory->handle_bytes, FD);
         offset = memory->handle_bytes - words / 8 * 16;
         break;
-    default: memory->base = map_handles(device, 1, memory->handle_bytes, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    case REGISTERED:
+        CHECK(bytes <= FRESH_BYTES);
+        memory->base = map_handles(*fresh++, device, 1, memory->handle_bytes = FRESH_BYTES, FD);
+        break;
+    default: memory->base = map_handles(0, device, 1, memory->handle_bytes, FD);
     }
     return memory->start = memory->base + offset;
 }
@@ -238,6 +246,8 @@ int main(int argc, char **argv) {
     common = strtoull(argv[1], NULL, 10), own = common * 1000003 + rank + 1, is_daring = argc > 3;
     device = use_device_of(rank, &context);
     OK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    fresh = calloc(atoi(argv[2]), 2 * MOST_OPERATIONS * sizeof *fresh);
+    for (int i = 0; i < atoi(argv[2]) * 2 * MOST_OPERATIONS; i++) OK(cuMemAddressReserve(&fresh[i], FRESH_BYTES, 0, 0, 0));
     if (rank == 0) OK(ncclGetUniqueId(&id));
     MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
     OK(ncclCommInitRank(&world, ranks, id, rank));

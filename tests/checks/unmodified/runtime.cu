@@ -44,7 +44,8 @@ int main(int argc, char **argv) {
     CHECK(attributes.type == cudaMemoryTypeDevice && attributes.devicePointer == kinds[0] + 1 && pitch == 1024);
 
     std::vector<unsigned> result(WORDS);
-    for (cudaStream_t stream : {(cudaStream_t)0, cudaStreamPerThread})
+    /* A non-blocking communicator launches from a thread of its own, which has another per-thread stream. */
+    for (cudaStream_t stream : {cudaStreamLegacy, config.blocking ? cudaStreamPerThread : 0})
         for (unsigned *from : kinds)
             for (unsigned *to : kinds) {
                 salt += 1000;
