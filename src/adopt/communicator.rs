@@ -11,7 +11,7 @@ use super::homes::Home;
 use super::{Adopter, complain};
 use crate::cache::Gate;
 use crate::sync::Mutex;
-use crate::sys::nccl::{from_functions, version_text};
+use crate::sys::nccl::{from_functions, is_switched_off, version_text};
 use crate::sys::{NcclApi, NcclError, RelaxedCapture};
 use crate::{Error, Nccl, NcclOptions, RawComm, Result};
 
@@ -40,6 +40,8 @@ pub(super) struct Communicator {
     pub(super) home: Arc<Home>,
     pub(super) rank: i32,
     pub(super) ranks: i32,
+    /// Whether NCCL registers the operands of a captured operation by itself.
+    pub(super) registers_in_captures: bool,
     api: Arc<dyn NcclApi>,
     comm: RawComm,
     claims: Mutex<Vec<(Claim, Range<usize>)>>,
@@ -189,8 +191,18 @@ impl Communicators {
         let registrar =
             unsafe { Nccl::with_options(&adopter.runtime, comm, NcclOptions::new().functions(functions)) }?;
         adopter.tally.note_rank(rank);
-        let claims = Mutex::default();
-        Ok(Standing::Covered(Arc::new(Communicator { registrar, home, rank, ranks, api, comm, claims })))
+        let (claims, registers_in_captures) =
+            (Mutex::default(), api.shares_vmm() && !is_switched_off("NCCL_GRAPH_REGISTER"));
+        Ok(Standing::Covered(Arc::new(Communicator {
+            registrar,
+            home,
+            rank,
+            ranks,
+            registers_in_captures,
+            api,
+            comm,
+            claims,
+        })))
     }
 
     /// The communicator is about to end, and the hooks have closed its registrar.

@@ -12,7 +12,7 @@ use std::ops::Range;
 use super::communicator::Communicator;
 use crate::sys::Capture;
 use crate::sys::nccl::{Operation, Verb};
-use crate::{AllocOptions, Buffer, MemoryKind, Origin, Result, StreamRef};
+use crate::{AllocOptions, Buffer, Error, MemoryKind, Origin, Result, StreamRef};
 
 /// What became of an operand, and why.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -136,10 +136,16 @@ impl Planner<'_> {
         Ok(())
     }
 
+    /// Whether NCCL will register the operands by itself, and keep those records for a graph.
+    fn is_registered_by_nccl(&self) -> Result<bool> {
+        Ok(self.communicator.registers_in_captures
+            && self.stream.capture(self.communicator.home.context())? != Capture::None)
+    }
+
     fn all_reduce(&mut self, from: Range<usize>, to: Range<usize>) -> Result<()> {
         let (home, is_in_place) = (&self.communicator.home, from == to);
-        if self.stream.capture(home.context())? != Capture::None {
-            // In a capture NCCL registers any address by itself, so all ranks have to be in place.
+        if self.is_registered_by_nccl()? {
+            // It would register a second address too, so all ranks have to be in place.
             self.register_or_stage(to.clone(), to)?;
             self.plan.before = Copy::unless_needless(self.plan.operation.to, from.start, from.len());
             return Ok(());
@@ -170,7 +176,14 @@ impl Planner<'_> {
             fate => fate,
         };
         self.plan.fates.push((fate, operand.len()));
-        if matches!(fate, Fate::Staged(_)) { self.stage(operand.len()) } else { Ok(operand.start) }
+        let start = if matches!(fate, Fate::Staged(_)) { self.stage(operand.len())? } else { operand.start };
+        if self.communicator.registrar.fallback().is_some() && self.is_registered_by_nccl()? {
+            return Err(Error::invalid(
+                "with NCCL_LOCAL_REGISTER=0, NCCL cannot be asked about the records that it keeps for graphs, and could \
+                 move the bytes of freed memory. Unset it, or set NCCL_GRAPH_REGISTER=0.",
+            ));
+        }
+        Ok(start)
     }
 
     /// Gives the address of a registered stage. One that lies under an earlier record is kept, so the next lies elsewhere.

@@ -78,6 +78,9 @@ pub struct Profile {
     pub nccl: Option<i32>,
     /// False stands for `NCCL_LOCAL_REGISTER=0`.
     pub nccl_local_register: bool,
+    /// False stands for `NCCL_GRAPH_REGISTER=0`, from which the stand-ins set it.
+    #[doc(hidden)]
+    pub nccl_graph_register: bool,
     /// False stands for `NCCL_CUMEM_ENABLE=0`.
     pub nccl_cumem: bool,
     /// False stands for a machine where NCCL's windows are unsupported.
@@ -114,6 +117,7 @@ impl Default for Profile {
             addresses: Addresses::default(),
             nccl: Some(23007),
             nccl_local_register: true,
+            nccl_graph_register: true,
             nccl_cumem: true,
             nccl_windows: true,
             nccl_blocking: true,

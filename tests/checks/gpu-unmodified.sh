@@ -18,7 +18,7 @@ timeout 60 "${run[@]}" -- "$out/allocations"
 CC=mpicc build_c random -O1 $from/random.c
 launch 2 "$out/random" 1 40 | sort >"$out/without"
 launch 2 "${run[@]}" -- "$out/random" 1 40 | sort | diff "$out/without" - || fail "the flag changes the results"
-NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=REG launch 4 "${run[@]}" -- "$out/random" 2 40 daring >"$log"
+NCCL_GRAPH_REGISTER=1 NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=REG launch 4 "${run[@]}" -- "$out/random" 2 40 daring >"$log"
 expect "$log" 'IPC register buffer' '^rank 3: '
 
 # NCCL's own header is needed for a non-blocking communicator.

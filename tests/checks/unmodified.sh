@@ -4,7 +4,7 @@
 . tests/checks/support/common.sh
 . tests/checks/support/mpi.sh
 needs mpicc
-unset LD_PRELOAD RANK
+unset LD_PRELOAD RANK NCCL_GRAPH_REGISTER
 from=tests/checks/unmodified out=$DUNNAGE_SCRATCH log=$DUNNAGE_SCRATCH/log hooks=$DUNNAGE_PREFIX/lib/libdunnage_hooks.so
 dunnage=$DUNNAGE_PREFIX/bin/dunnage
 run=("$dunnage" run --zero-copy)
@@ -30,6 +30,7 @@ expect "$out/By Hand.7.html" 'allocations, rank 7' 'cudaMalloc</td><td>served'
 quietly env DUNNAGE_ZERO_COPY=off DUNNAGE_REPORT="$out/off" LD_PRELOAD="$hooks" "$out/allocations"
 [[ ! -e $out/off ]] || fail "the setting cannot be switched off"
 
+[[ $("${run[@]}" printenv NCCL_GRAPH_REGISTER) == 0 ]] || fail "a static NCCL would register served memory in captures"
 refuses 'DUNNAGE_ZERO_COPY is "maybe"' env DUNNAGE_ZERO_COPY=maybe LD_PRELOAD="$hooks" "$out/allocations"
 refuses 'Add that flag' "$dunnage" run --report "$out/page" -- true
 refuses 'cannot write the report' "${run[@]}" --report "$out/missing/page" -- true
@@ -58,11 +59,16 @@ for seed in ${UNMODIFIED_SEEDS:-0 1 2 3 4}; do
     launch 4 "${run[@]}" -- "$out/random" "$seed" 40 | sort >"$out/with" || fail "seed $seed"
     expect "$out/with" '^rank 3: '
     diff "$out/without" "$out/with" || fail "seed $seed gives other results with the flag"
-    launch 4 "${run[@]}" --report "$out/random$seed.html" -- "$out/random" "$seed" 40 daring >"$log" || fail "daring seed $seed"
+    # The flag switches NCCL's own registration in captures off, unless the environment says otherwise.
+    NCCL_GRAPH_REGISTER=$((seed % 5 < 3)) launch 4 "${run[@]}" --report "$out/random$seed.html" -- "$out/random" "$seed" 40 daring >"$log" ||
+        fail "daring seed $seed"
 done
 cat "$out"/random*.{0,1,2,3}.html >"$log"
 expect "$log" 'served from a pool' 'another allocator' 'passed through' 'is managed' 'cudaMallocAsync' 'is host memory' \
     'several physical handles' 'without the handle types' 'record of earlier memory' 'NCCL_LOCAL_REGISTER'
+DUNNAGE_SIM_PROFILE=nccl_local_register=off NCCL_GRAPH_REGISTER=1 launch 4 "${run[@]}" -- "$out/random" 1 40 >"$log" 2>&1 &&
+    fail "captures are taken although their records cannot be asked about"
+expect "$log" 'or set NCCL_GRAPH_REGISTER=0'
 # Without the flag, the daring program does hang.
-launch 4 "$out/random" 1 40 daring >"$log" 2>&1 && fail "the daring program needs no flag"
+DUNNAGE_SIM_PROFILE=default launch 4 "$out/random" 1 40 daring >"$log" 2>&1 && fail "the daring program needs no flag"
 expect "$log" 'registered on one side only'

@@ -84,6 +84,10 @@ fn writable(report: &Path) -> Result<PathBuf, String> {
 fn settings(arguments: &Arguments) -> Result<Vec<(&'static str, OsString)>, String> {
     let switches = [("DUNNAGE_ZERO_COPY", arguments.zero_copy), ("DUNNAGE_IPC", arguments.ipc)];
     let mut settings: Vec<_> = switches.iter().filter(|it| it.1).map(|it| (it.0, "on".into())).collect();
+    // In a capture NCCL would register served memory by itself, also an NCCL whose operations we never see.
+    if arguments.zero_copy && std::env::var_os("NCCL_GRAPH_REGISTER").is_none_or(|value| value.is_empty()) {
+        settings.push(("NCCL_GRAPH_REGISTER", "0".into()));
+    }
     if let Some(report) = &arguments.report {
         if !arguments.zero_copy
             && Settings::from_env().map_err(|error| error.to_string())?.zero_copy != Some(true)

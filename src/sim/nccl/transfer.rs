@@ -315,7 +315,7 @@ impl State {
         }
         for buffer in leg.send.iter_mut().chain(&mut leg.receive) {
             let is_direct = direct && buffer.range.len() > ALWAYS_STAGED;
-            buffer.record = match captured {
+            buffer.record = match captured && self.profile.nccl_graph_register {
                 true => self.capture_record(leg.comm, &buffer.range, is_direct),
                 false => self.record_for(leg.comm, &buffer.range),
             };
@@ -327,7 +327,7 @@ impl State {
 
     /// Gives up the references of a destroyed graph's work to its records.
     pub(in crate::sim) fn orphan_captured(&mut self, legs: &[Leg]) {
-        for leg in legs {
+        for leg in legs.iter().filter(|_| self.profile.nccl_graph_register) {
             for (handle, _) in leg.buffers().filter_map(|buffer| buffer.record) {
                 self.nccl.orphan(leg.comm, handle);
             }

@@ -115,7 +115,7 @@ static void freed_memory_is_free(void) {
     OK(cuMemAlloc(&address, 128 * MIB));
     OK(cuMemFree(address));
     size_t most = (before - 64 * MIB) / (2 * MIB) * (2 * MIB);
-    unmap_handles(map_handles(0, 0, 1, most, CU_MEM_HANDLE_TYPE_NONE), 1, most);
+    unmap_handles(map_handles(0, 1, most, CU_MEM_HANDLE_TYPE_NONE), 1, most);
     /* The device can be filled. */
     OK(cuMemAlloc(&address, most));
     OK(cuMemAlloc(&rest, 32 * MIB));

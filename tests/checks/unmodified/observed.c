@@ -52,7 +52,7 @@ static ncclResult_t gather(ncclComm_t comm, CUdeviceptr buffer) {
 }
 
 static void covered(ncclComm_t comm, int device, CUdeviceptr served) {
-    CUdeviceptr managed, mapped = map_handles(0, device, 1, 2 * MIB, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    CUdeviceptr managed, mapped = map_handles(device, 1, 2 * MIB, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     ncclWindow_t window;
     ncclComm_t second;
     BOTH(COUNT(nccl_records) == 0);
@@ -101,7 +101,7 @@ static void covered(ncclComm_t comm, int device, CUdeviceptr served) {
     size_t most = (size_t)15 << 30;
     OK(cuMemFree(served));
     BOTH(COUNT(nccl_records) == 3);
-    unmap_handles(map_handles(0, device, 1, most, CU_MEM_HANDLE_TYPE_NONE), 1, most);
+    unmap_handles(map_handles(device, 1, most, CU_MEM_HANDLE_TYPE_NONE), 1, most);
     BOTH(COUNT(nccl_records) == 0 && COUNT(device_bytes) == 0);
 }
 

@@ -40,13 +40,11 @@ static inline void settle(ncclResult_t status, ncclComm_t comm) {
 }
 
 #ifndef __cplusplus
-/* Maps `handles` physical handles of `each` bytes in a row, at `base` if that is reserved, or anywhere if it is zero. */
-static inline CUdeviceptr map_handles(CUdeviceptr base, int device, int handles, size_t each,
-                                      CUmemAllocationHandleType types) {
+/* Maps `handles` physical handles of `each` bytes in a row, at reserved addresses. */
+static inline CUdeviceptr map_at(CUdeviceptr base, int device, int handles, size_t each, CUmemAllocationHandleType types) {
     CUmemAllocationProp prop = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .requestedHandleTypes = types};
     CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     prop.location = access.location;
-    if (!base) OK(cuMemAddressReserve(&base, handles * each, 0, 0, 0));
     for (int i = 0; i < handles; i++) {
         CUmemGenericAllocationHandle handle;
         OK(cuMemCreate(&handle, each, &prop, 0));
@@ -55,6 +53,12 @@ static inline CUdeviceptr map_handles(CUdeviceptr base, int device, int handles,
     }
     OK(cuMemSetAccess(base, handles * each, &access, 1));
     return base;
+}
+
+static inline CUdeviceptr map_handles(int device, int handles, size_t each, CUmemAllocationHandleType types) {
+    CUdeviceptr base;
+    OK(cuMemAddressReserve(&base, handles * each, 0, 0, 0));
+    return map_at(base, device, handles, each, types);
 }
 
 static inline void unmap_handles(CUdeviceptr base, int handles, size_t each) {

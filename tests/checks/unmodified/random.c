@@ -67,16 +67,16 @@ static CUdeviceptr allocate(struct step *step, size_t words) {
         OK(cuMemAllocHost(&host, bytes));
         memory->base = (CUdeviceptr)host;
         break;
-    case UNSHAREABLE: memory->base = map_handles(0, device, 1, memory->handle_bytes, CU_MEM_HANDLE_TYPE_NONE); break;
+    case UNSHAREABLE: memory->base = map_handles(device, 1, memory->handle_bytes, CU_MEM_HANDLE_TYPE_NONE); break;
     case TWO_HANDLES:
-        memory->base = map_handles(0, device, 2, memory->handle_bytes, FD);
+        memory->base = map_handles(device, 2, memory->handle_bytes, FD);
         offset = memory->handle_bytes - words / 8 * 16;
         break;
     case REGISTERED:
         CHECK(bytes <= FRESH_BYTES);
-        memory->base = map_handles(*fresh++, device, 1, memory->handle_bytes = FRESH_BYTES, FD);
+        memory->base = map_at(*fresh++, device, 1, memory->handle_bytes = FRESH_BYTES, FD);
         break;
-    default: memory->base = map_handles(0, device, 1, memory->handle_bytes, FD);
+    default: memory->base = map_handles(device, 1, memory->handle_bytes, FD);
     }
     return memory->start = memory->base + offset;
 }

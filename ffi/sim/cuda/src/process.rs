@@ -46,7 +46,9 @@ fn arm(sim: &Sim, list: &str) -> Result<(), String> {
 fn start() -> Result<Process, String> {
     let variable = |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
     let profile = variable("DUNNAGE_SIM_PROFILE").parse::<Profile>();
-    let sim = Sim::new(profile.map_err(|error| format!("DUNNAGE_SIM_PROFILE: {error}"))?);
+    let mut profile = profile.map_err(|error| format!("DUNNAGE_SIM_PROFILE: {error}"))?;
+    profile.nccl_graph_register = variable("NCCL_GRAPH_REGISTER") != "0";
+    let sim = Sim::new(profile);
     arm(&sim, &variable("DUNNAGE_SIM_FAULTS")).map_err(|error| format!("DUNNAGE_SIM_FAULTS: {error}"))?;
     let cuda = sim.cuda().map_err(|error| error.to_string())?;
     // SAFETY: both handlers are plain functions of a library that is never unloaded.
