@@ -139,7 +139,6 @@ fn allocation_against_a_mark_and_plain_frees(machine: &Machine) {
     }]);
 }
 
-/// A wait for the context, which two plain frees may share, must not finish work that was queued after it began.
 /// The plain free's wait must not count for work that was queued after it began. The moment is short, so this tries often.
 fn a_plain_free_against_a_free_in_stream_order(machine: &Machine) {
     let site = Site::new(machine, PoolOptions::new());

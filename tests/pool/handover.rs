@@ -1,5 +1,7 @@
 //! Memory that changes hands around captures, reused lanes and recalled chunks.
 
+use std::sync::{Arc, Barrier};
+
 use dunnage::sim::Profile;
 use dunnage::sys::{AsStream, Event, Stream};
 use dunnage::{AllocOptions, ExportOptions, Pool, PoolOptions};
@@ -68,6 +70,29 @@ fn an_event_is_not_finished_by_the_last_user_of_its_lane() {
     });
     let y = pool.alloc::<u8>(40 * MIB).unwrap();
     assert!(y.address() != address || work.is_finished().unwrap());
+}
+
+#[test]
+fn a_plain_frees_wait_does_not_finish_work_that_was_queued_during_it() {
+    let rig = &Rig::sim(Profile::default());
+    let (pool, [earlier, later]) = pool_and_streams(rig);
+    let (plain, ordered) = (pool.alloc::<u8>(1).unwrap(), pool.alloc_on::<u8>(40 * MIB, &later).unwrap());
+    let (address, in_the_wait) = (ordered.address(), Arc::new(Barrier::new(2)));
+    let barrier = in_the_wait.clone();
+    // The simulator runs this when the free waits, and so holds that wait open between the two meetings.
+    let hold = move || (0..2).for_each(|_| _ = barrier.wait());
+    // SAFETY: the stream is borrowed.
+    unsafe { rig.cuda.launch_host(earlier.raw(), Box::new(hold)) }.unwrap();
+    let work = std::thread::scope(|scope| {
+        scope.spawn(|| drop(plain));
+        in_the_wait.wait();
+        let work = busy(rig, &later);
+        ordered.free_on(&later).unwrap();
+        in_the_wait.wait();
+        work
+    });
+    let next = pool.alloc::<u8>(40 * MIB).unwrap();
+    assert!(!work.is_finished().unwrap() && next.address() != address);
 }
 
 fn a_dedicated_buffer_gets_no_chunk_with_a_hidden_end(rig: &Rig) {
