@@ -1,5 +1,5 @@
-/* Legacy IPC between a process and its child. The argument names the memory: `malloc`, `vmm`, or `pool` if this is
- * built with LINKED. Only `malloc` works without `dunnage run --ipc`. */
+/* Legacy IPC between a process and its child, which has another GPU if there is one. The argument names the memory:
+ * `malloc`, `vmm`, or `pool` if this is built with LINKED. Only `malloc` works without `dunnage run --ipc`. */
 #define _DEFAULT_SOURCE
 #include <dirent.h>
 #include <sys/socket.h>
@@ -70,7 +70,7 @@ static int byte_at(CUdeviceptr address) {
 static void put_byte(CUdeviceptr address, int value) { OK(cuMemsetD8(address, (unsigned char)value, 1) || cuCtxSynchronize()); }
 
 /* Opens handles, checks a byte and adds one to it, and closes all when it is told to. It answers with its descriptors. */
-static void importer(void) {
+static void importer(int device) {
     CUdeviceptr opened[8], again;
     int count = 0;
     for (Request request; read(channel, &request, sizeof request) == sizeof request;) {
@@ -88,8 +88,8 @@ static void importer(void) {
             CHECK(cuIpcCloseMemHandle(opened[0]) != CUDA_SUCCESS);
         } else {
             count = 0;
-            OK(cuDevicePrimaryCtxReset(0));
-            use_device_of(0, &context);
+            OK(cuDevicePrimaryCtxReset(device));
+            use_device_of(device, &context);
         }
         int descriptors = entries("/proc/self/fd");
         CHECK(write(channel, &descriptors, sizeof descriptors) == sizeof descriptors);
@@ -200,8 +200,8 @@ int main(int argc, char **argv) {
     pid_t child = fork();
     kind = argv[1], channel = ends[child == 0];
     close(ends[child != 0]);
-    use_device_of(0, &context);
-    if (child == 0) return importer(), 0;
+    int device = use_device_of(child == 0, &context);
+    if (child == 0) return importer(device), 0;
 #ifdef LINKED
     OK(dunnage_pool_create(0, NULL, &pool));
     dunnage_pointer_info foreign = DUNNAGE_INIT(dunnage_pointer_info);
