@@ -14,8 +14,8 @@ export NCCL_CHECK_MODE=DEBUG_GLOBAL NCCL_DEBUG=WARN
 # Policy 2 is ZERO, with which the copy engines rely on the offsets.
 NCCL_CTA_POLICY=2 launch 2 "$DUNNAGE_SCRATCH/random" 2>&1 | tee "$log"
 expect "$log" '^1000 buffers were right'
-# Without InfiniBand's library, NCCL warns of that once.
-! grep -v ibvwrap "$log" | grep WARN || fail "NCCL warned"
+# NCCL also warns of each network that the machine lacks.
+! grep -Ev 'ibvwrap|rma_socket' "$log" | grep WARN || fail "NCCL warned"
 ! launch 2 "$DUNNAGE_SCRATCH/random" skewed >"$log" 2>&1 || fail "a wrong offset went unseen"
 expect "$log" 'user offset .* mismatch'
 echo "NCCL's check was silent, and it catches a wrong offset"
