@@ -27,7 +27,8 @@ static double by_hand(size_t bytes) {
     ncclWindow_t windows[2];
     double start = MPI_Wtime();
     OK(ncclMemAlloc(&ptr, bytes));
-    for (int side = 0; side < 2; side++) OK(ncclCommWindowRegister(comms[side], ptr, bytes, &windows[side], NCCL_WIN_COLL_SYMMETRIC));
+    for (int side = 0; side < 2; side++)
+        OK(ncclCommWindowRegister(comms[side], ptr, bytes, &windows[side], NCCL_WIN_COLL_SYMMETRIC));
     double seconds = MPI_Wtime() - start;
     CHECK(windows[0] && windows[1]);
     for (int side = 0; side < 2; side++) OK(ncclCommWindowDeregister(comms[side], windows[side]));
@@ -35,7 +36,9 @@ static double by_hand(size_t bytes) {
     return seconds;
 }
 
-static int ascending(const void *a, const void *b) { return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b); }
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
 
 int main(void) {
     dunnage_registrar *second;
@@ -67,7 +70,9 @@ int main(void) {
         for (int contender = 0; contender < 2; contender++) qsort(samples[contender] + 1, rounds, sizeof(double), ascending);
         double ours = samples[0][1 + rounds / 2], theirs = samples[1][1 + rounds / 2];
         if (rank == 0 && is_simulated) printf("%6zu KiB: the simulator's timings are withheld\n", sizes[size] >> 10);
-        else if (rank == 0) printf("%6zu KiB: warm heap %.2f, ncclMemAlloc and two windows %.0f, %.0f times faster\n", sizes[size] >> 10, ours, theirs, theirs / ours);
+        else if (rank == 0)
+            printf("%6zu KiB: warm heap %.2f, ncclMemAlloc and two windows %.0f, %.0f times faster\n",
+                   sizes[size] >> 10, ours, theirs, theirs / ours);
     }
     OK(dunnage_heap_remove_window(heap, second));
     OK(dunnage_registrar_close(second));

@@ -246,7 +246,8 @@ static int fit(const Grid *grid, Space *space) {
     dunnage_status status = dunnage_heap_alloc(heap, largest_pencil(grid), (void **)&space->field);
     if (status == DUNNAGE_OK) status = dunnage_heap_alloc(heap, slots, (void **)&space->sent);
     if (status == DUNNAGE_OK) status = dunnage_heap_alloc(heap, slots, (void **)&space->received);
-    if (status == DUNNAGE_ERROR_OUT_OF_MEMORY) SAY("grid %d x %d: skipped: %s\n", grid->shape[0], grid->shape[1], dunnage_last_error());
+    if (status == DUNNAGE_ERROR_OUT_OF_MEMORY)
+        SAY("grid %d x %d: skipped: %s\n", grid->shape[0], grid->shape[1], dunnage_last_error());
     else DUNNAGE(status);
     return status == DUNNAGE_OK;
 }

@@ -184,8 +184,8 @@ pub unsafe extern "C" fn dunnage_heap_get_routes(
 }
 
 /// Collective. Registers all chunks, present and future, with a library whose registration is collective. `ops` needs a
-/// name and takes no budget. Its callbacks run inside the heap's collective calls, on all ranks together
-/// and in one order. If registering fails on only some ranks, all deregister, those with a NULL handle.
+/// name and takes no budget. Its callbacks run inside the heap's collective calls, on all ranks together and in one
+/// order. If registering fails on only some ranks, all deregister, those with a NULL handle.
 ///
 /// Chunks become multiples of `granularity`, a power of two or zero. Unless `handle_type` is zero, they get that one
 /// DUNNAGE_HANDLE_TYPE_* and no other. Idle chunks that differ in either are released, and one with buffers is an error.
