@@ -1,20 +1,20 @@
 //! Test data: every grid point has a value of its own, so a misplaced one cannot go unseen.
 
 use anyhow::{Result, ensure};
-use dunnage::{Buffer, Context, Stream};
+use dunnage::{Buffer, Context};
 
+use crate::bindings::Queue;
 use crate::grid::{Block, Complex};
 
 /// Writes and checks pencils from the host, one plane of constant z at a time.
 pub struct Field {
     grid: [usize; 3],
-    context: Context,
-    stream: Stream,
+    queue: Queue,
 }
 
 impl Field {
     pub fn new(context: &Context, grid: [usize; 3]) -> Result<Self> {
-        Ok(Self { grid, context: context.clone(), stream: Stream::new(context)? })
+        Ok(Self { grid, queue: Queue::new(context)? })
     }
 
     fn value(&self, x: usize, y: usize, z: usize) -> Complex {
@@ -56,18 +56,16 @@ impl Field {
     pub fn spoil(&self, buffer: &mut Buffer<Complex>) -> Result<()> {
         let bytes = buffer.len() * size_of::<Complex>();
         // SAFETY: this is the buffer's own range, and the fill ends before we return.
-        unsafe { self.context.cuda().fill_async(buffer.address(), 0xff, bytes, self.stream.raw()) }?;
-        Ok(self.stream.synchronize()?)
+        unsafe { self.queue.fill((buffer.address(), bytes), 0xff) }?;
+        self.queue.finish()
     }
 
     /// # Safety
     /// Both addresses hold `points` elements.
     unsafe fn copy(&self, to: usize, from: usize, points: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges, and the copy ends before we return.
-        unsafe {
-            self.context.cuda().copy_async(to, from, points * size_of::<Complex>(), self.stream.raw())
-        }?;
-        Ok(self.stream.synchronize()?)
+        unsafe { self.queue.copy(to, from, points * size_of::<Complex>()) }?;
+        self.queue.finish()
     }
 }
 

@@ -3,17 +3,14 @@
 //! `cargo run --release --example transpose -- --grid 512x512x512 --ranks 1x2 --route put`
 //!
 //! plan.rs is the part that a library would hold, and `Plan::new` there is all that it needs of dunnage.
-//!
-//! Where your program would call its own CUDA and NCCL bindings, this one calls `dunnage::sys`, so that it also runs on
-//! the embedded simulator. That module is not part of dunnage's interface.
+//! bindings.rs stands in for your own CUDA and NCCL bindings.
 
+mod bindings;
 mod field;
 #[path = "../common/gather.rs"]
 mod gather;
 mod grid;
 mod plan;
-#[path = "../common/ranks.rs"]
-mod ranks;
 mod setup;
 mod tuning;
 
@@ -25,11 +22,11 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use dunnage::{Group, Pool, Runtime};
 
+use bindings::ranks::{self, Communicator};
 use field::Field;
 use grid::Axis::{self, X, Y, Z};
 use grid::Decomposition;
 use plan::{Plan, Route};
-use ranks::Communicator;
 use setup::Setup;
 use tuning::Tuner;
 
@@ -66,8 +63,7 @@ fn run(Setup { runtime, sim, grid, route }: Setup) -> Result<()> {
 
 fn on_all_ranks(runtime: &Runtime, grid: Decomposition, route: Option<Route>) -> Result<()> {
     println!("Transposing {grid}.");
-    let nccl = runtime.nccl()?;
-    let ids = |count| (0..count).map(|_| nccl.unique_id()).collect::<Result<Vec<_>, _>>();
+    let ids = |count| bindings::unique_ids(runtime, count);
     let (row_ids, column_ids) = (ids(grid.rows)?, ids(grid.columns)?);
     let (everyone, frames) = (Arc::new(Barrier::new(grid.ranks())), gather::Frames::new(grid.ranks()));
     let tuner = Tuner::new(route, runtime.is_simulated());
@@ -91,7 +87,7 @@ fn on_all_ranks(runtime: &Runtime, grid: Decomposition, route: Option<Route>) ->
     for (index, (from, to)) in STAGES.into_iter().enumerate() {
         let stages = || ranks.iter().map(|stages| &stages[index]);
         print!("{from:?} to {to:?}: {} elements right", stages().map(|stage| stage.checked).sum::<usize>());
-        if !runtime.cuda().is_simulated() {
+        if !runtime.is_simulated() {
             let elapsed = stages().map(|stage| stage.elapsed).max().unwrap_or_default();
             let first = if index < 2 && route.is_some() { ", with NCCL's first-use setup" } else { "" };
             print!(" ({:.2} ms{first})", elapsed.as_secs_f64() * 1e3);

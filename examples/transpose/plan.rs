@@ -3,12 +3,11 @@
 use std::sync::Barrier;
 
 use anyhow::{Result, ensure};
-use dunnage::sys::cuda::abi::{Copy3d, Copy3dSide};
-use dunnage::sys::nccl::Signals;
-use dunnage::{Buffer, Context, Group, Heap, Routes, Stream};
+use dunnage::{Buffer, Group, Heap, Routes};
 
+use crate::bindings::ranks::{self, Communicator};
+use crate::bindings::{Piece, Queue, Strided};
 use crate::grid::{Axis, Block, Complex, Decomposition};
-use crate::ranks::{self, Communicator};
 
 const ELEMENT: usize = size_of::<Complex>();
 
@@ -30,8 +29,7 @@ pub struct Plan<'a> {
     row: &'a Communicator,
     column: &'a Communicator,
     everyone: &'a Barrier,
-    context: Context,
-    stream: Stream,
+    queue: Queue,
     /// What is sent, and what is received. Each has a slot for every rank of a row or a column.
     pub workspace: [Buffer<Complex>; 2],
     heap: Heap,
@@ -62,9 +60,8 @@ impl<'a> Plan<'a> {
         let sides = [(row, decomposition.columns), (column, decomposition.rows)];
         let routes = sides.iter().filter(|side| side.1 > 1).map(|side| heap.routes(&side.0.registrar));
         let (routes, rank) = (routes.collect::<Result<_, _>>()?, group.rank());
-        let context = group.pool().device().context().clone();
-        let stream = Stream::new(&context)?;
-        Ok(Self { decomposition, rank, row, column, everyone, context, stream, workspace, heap, routes })
+        let queue = Queue::new(group.pool().device().context())?;
+        Ok(Self { decomposition, rank, row, column, everyone, queue, workspace, heap, routes })
     }
 
     /// Why a route cannot be taken. All ranks get the same answer. Sending always works, if need be by copying.
@@ -102,15 +99,12 @@ impl<'a> Plan<'a> {
         // copy kernel, would wait for a peer's NCCL kernel that is waiting for us. So they meet on both sides
         // of the exchange, and do nothing else in between. Ranks with a GPU each need neither meeting.
         self.meet()?;
-        let queued = match route {
-            Route::Put if peers.len() > 1 => self.put(comm, &sends, receives[place].address),
-            Route::Alltoall if peers.len() > 1 => self.all_to_all(comm, slot),
-            _ => self.send(comm, &sends, &receives),
-        };
+        let route = if peers.len() > 1 { route } else { Route::Send };
+        let queued = self.exchange(route, comm, [&sends, &receives], place, slot);
         queued.unwrap_or_else(|error| ranks::abort(self.rank, &error));
         self.meet()?;
         receives.iter().try_for_each(|piece| self.copy(&piece.block, piece, &output))?;
-        Ok(self.stream.synchronize()?)
+        self.queue.finish()
     }
 
     fn pencil(&self, axis: Axis, buffer: &Buffer<Complex>) -> Result<Array> {
@@ -130,69 +124,41 @@ impl<'a> Plan<'a> {
         let side = |Array { address, block }: &Array| {
             let [x, y, z] = std::array::from_fn(|axis| part.0[axis].start - block.0[axis].start);
             let [width, height, _] = block.shape();
-            Copy3dSide::new(*address, width * ELEMENT, height, [x * ELEMENT, y, z])
+            Strided { address: *address, width: width * ELEMENT, height, origin: [x * ELEMENT, y, z] }
         };
         let [width, height, depth] = part.shape();
-        let copy = Copy3d { from: side(from), to: side(to), width_bytes: width * ELEMENT, height, depth };
         // SAFETY: `part` lies within both arrays, whose buffers wait for the GPU when they are dropped.
-        Ok(unsafe { self.context.cuda().copy_3d_async(&copy, self.stream.raw()) }?)
+        unsafe { self.queue.copy_3d(side(to), side(from), [width * ELEMENT, height, depth]) }
     }
 
-    /// Piece `n` goes to, and comes from, rank `n` of the communicator.
-    fn send(
+    /// Piece `n` goes to, and comes from, rank `n` of the communicator, in which this rank is number `place`.
+    fn exchange(
         &self,
-        Communicator { api, raw, .. }: &Communicator,
-        sends: &[Array],
-        receives: &[Array],
+        route: Route,
+        comm: &Communicator,
+        pieces: [&[Array]; 2],
+        place: usize,
+        slot: usize,
     ) -> Result<()> {
-        let stream = self.stream.raw();
-        api.group_start()?;
-        // SAFETY: only this thread uses the communicator, and the pieces lie within the workspace.
+        let [sends, receives]: [Vec<Piece>; 2] =
+            pieces.map(|side| side.iter().map(|it| (it.address, it.block.points() * ELEMENT)).collect());
+        // SAFETY: only this thread uses the communicator, and on every rank the workspace has a slot for each peer.
         unsafe {
-            for (peer, (send, receive)) in (0..).zip(sends.iter().zip(receives)) {
-                api.send(send.address, send.block.points() * ELEMENT, peer, *raw, stream)?;
-                api.recv(receive.address, receive.block.points() * ELEMENT, peer, *raw, stream)?;
+            match route {
+                Route::Send => self.queue.send(comm, &sends, &receives),
+                // The heap gives our slot the same offset on every rank.
+                Route::Put => {
+                    self.queue.put(comm, &sends, self.heap.window(receives[place].0, &comm.registrar)?)
+                }
+                // It moves whole slots, as all blocks must have one size.
+                Route::Alltoall => self.queue.all_to_all(comm, [sends[0].0, receives[0].0], slot),
             }
-            Ok(api.group_end()?)
         }
-    }
-
-    /// Writes piece `n` into rank `n`, in the slot that is at `our_slot` here.
-    fn put(
-        &self,
-        Communicator { api, raw, registrar }: &Communicator,
-        sends: &[Array],
-        our_slot: usize,
-    ) -> Result<()> {
-        let (stream, target) = (self.stream.raw(), self.heap.window(our_slot, registrar)?);
-        let from_all: Vec<_> = (0..sends.len() as i32).map(Signals::one).collect();
-        // SAFETY: only this thread uses the communicator, and the pieces lie within the workspace on every rank.
-        unsafe {
-            // Nothing else holds a put back, so each rank first says that it has unpacked what came before.
-            api.group_start()?;
-            from_all.iter().try_for_each(|it| api.signal(it.peer, *raw, stream))?;
-            api.group_end()?;
-            api.wait_signals(&from_all, *raw, stream)?;
-
-            api.group_start()?;
-            for (peer, send) in (0..).zip(sends) {
-                api.put_signal(send.address, send.block.points() * ELEMENT, peer, target, *raw, stream)?;
-            }
-            api.group_end()?;
-            Ok(api.wait_signals(&from_all, *raw, stream)?)
-        }
-    }
-
-    /// Moves whole slots, as all blocks must have one size.
-    fn all_to_all(&self, Communicator { api, raw, .. }: &Communicator, slot: usize) -> Result<()> {
-        let [from, to] = self.workspace.each_ref().map(Buffer::address);
-        // SAFETY: only this thread uses the communicator, and both buffers have a slot for each of its ranks.
-        Ok(unsafe { api.all_to_all(from, to, slot, *raw, self.stream.raw()) }?)
     }
 
     /// Waits until every rank has come here and its work has finished.
     pub fn meet(&self) -> Result<()> {
-        self.stream.synchronize()?;
+        self.queue.finish()?;
         self.everyone.wait();
         Ok(())
     }

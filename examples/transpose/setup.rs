@@ -5,11 +5,10 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, Result, anyhow, ensure};
 use dunnage::Runtime;
 use dunnage::sim::{Profile, Sim};
-use dunnage::sys::nccl::version_text;
 
+use crate::bindings::{nccl_version, ranks};
 use crate::grid::Decomposition;
 use crate::plan::Route;
-use crate::ranks;
 
 /// Each rank is a thread.
 const MOST_SIMULATED_RANKS: usize = 64;
@@ -62,7 +61,7 @@ impl Arguments {
                 (Runtime::new(sim.clone())?, Some(sim), ranks)
             }
         };
-        let simulator = runtime.cuda().is_simulated();
+        let simulator = runtime.is_simulated();
         let decomposition =
             Decomposition::new(self.grid.unwrap_or(if simulator { [50, 45, 35] } else { [256; 3] }), ranks)?;
         ranks::check_room(&runtime, decomposition.ranks()).context("choose fewer ranks with --ranks")?;
@@ -71,7 +70,7 @@ impl Arguments {
         } else {
             let (gpus, card) =
                 (runtime.device_count()?.min(decomposition.ranks()), runtime.device(0)?.name()?);
-            println!("Running on {gpus} {card} with NCCL {}.", version_text(runtime.nccl()?.version()?));
+            println!("Running on {gpus} {card} with NCCL {}.", nccl_version(&runtime)?);
         }
         Ok(Setup { runtime, sim, grid: decomposition, route: self.route })
     }
@@ -79,7 +78,7 @@ impl Arguments {
 
 fn installed() -> Result<&'static Runtime> {
     let runtime = Runtime::system()?;
-    runtime.nccl()?;
+    nccl_version(runtime)?;
     Ok(runtime)
 }
 
