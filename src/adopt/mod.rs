@@ -1,7 +1,7 @@
 //! The policy for programs that know nothing of dunnage: which allocations are served from pools, which of NCCL's
 //! operands are registered or staged, and how VMM memory passes through legacy IPC.
 //!
-//! The preloaded library offers each hooked call to the function that [`answer_to`] names. Those are in [`calls`], and
+//! The preloaded library offers each hooked call to the function that [`answer_to`] names. Those are in `calls`, and
 //! only read arguments and write results. It is not part of the interface.
 
 mod aliases;

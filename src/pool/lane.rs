@@ -101,7 +101,7 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub(super) fn new(small_below: u32) -> Self {
-        let hints = [const { AtomicU32::new(CENTRAL) }; _];
+        let hints = std::array::from_fn(|_| AtomicU32::new(CENTRAL));
         let lanes = Self { all: boxcar::Vec::new(), hints, small_below, counters: Counters::default() };
         lanes.lock(lanes.add()).most_drift = 0;
         lanes

@@ -40,7 +40,7 @@ pub(super) struct Block {
 
 impl Block {
     pub(super) fn new(Span { chunk, offset, units, stamp }: Span, before: BlockId, state: State) -> Self {
-        let (Chunk { base, units: chunk_units, tier }, [after, previous, next]) = (chunk, [NONE; _]);
+        let (Chunk { base, units: chunk_units, tier }, [after, previous, next]) = (chunk, [NONE; 3]);
         Self { stamp, base, chunk_units, offset, units, before, after, previous, next, class: 0, tier, state }
     }
 

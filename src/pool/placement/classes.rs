@@ -25,7 +25,7 @@ pub(super) struct Classes {
 
 impl Default for Classes {
     fn default() -> Self {
-        Self { summary: 0, words: [0; _], heads: [NONE; _] }
+        Self { summary: 0, words: [0; CLASSES / BITS], heads: [NONE; CLASSES] }
     }
 }
 

@@ -259,7 +259,7 @@ impl Call<'_> {
                 }
                 if comm.gone.contains(&from) || !self.sleep() {
                     let what =
-                        format_args!("rank {from} never made this collective call, which hangs on hardware");
+                        format!("rank {from} never made this collective call, which hangs on hardware");
                     return Err(self.refuse(E::REMOTE, what));
                 }
             };

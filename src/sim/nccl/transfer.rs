@@ -165,7 +165,7 @@ impl Call<'_> {
         match self.usable(address, bytes, Some(device)) {
             Ok(range) => Ok(Buffer { range, record: None, through: None }),
             Err(_) => {
-                let what = format_args!("device {device} cannot reach the {bytes} bytes at {address:#x}");
+                let what = format!("device {device} cannot reach the {bytes} bytes at {address:#x}");
                 Err(self.refuse(E::INVALID_ARGUMENT, what))
             }
         }

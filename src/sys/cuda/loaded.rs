@@ -343,7 +343,7 @@ impl Memory for Loaded {
     }
 
     fn ipc_handle(&self, address: usize) -> CudaResult<IpcHandle> {
-        let mut handle = IpcHandle([0; _]);
+        let mut handle = IpcHandle([0; 64]);
         call!(self.cuIpcGetMemHandle(&mut handle, address)).map(|()| handle)
     }
 

@@ -36,7 +36,7 @@ impl Offer {
     /// # Safety
     /// The arguments are valid for it.
     pub(crate) unsafe fn call_driver(&self, name: &CStr, given: &[usize]) -> i32 {
-        let mut arguments = [0; _];
+        let mut arguments = self.arguments.map(|_| 0);
         arguments[..given.len()].copy_from_slice(given);
         // SAFETY: the name is a C string, and the caller vouches for the arguments.
         unsafe {
