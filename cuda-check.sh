@@ -78,7 +78,7 @@ make_bundle() {
     done
     install -s "$out/dunnage" "$bundle/build/" && cp -r cuda-check.sh examples benches "$bundle/" || exit 2
     if [[ -n $(scripts) ]]; then
-        cp -r --parents tests/checks "$bundle/" && rm -f "$bundle"/tests/checks/cargo-* || exit 2
+        cp -r --parents tests/checks tests/python "$bundle/" && rm -f "$bundle"/tests/checks/cargo-* || exit 2
         ffi/install.sh "$bundle/prefix" >&2 || die "the installation failed"
         for file in $(scripts); do
             name=$(basename "$file" .sh)

@@ -1359,8 +1359,11 @@ dunnage_status dunnage_doctor_works(const char *name, int *out);
 // use, and again after it is destroyed or given up. After a reset of the device, the old one is given up here.
 dunnage_status dunnage_default_pool(int device, struct dunnage_pool **out);
 
-// For PyTorch's CUDAPluggableAllocator and MemPool: dunnage_alloc_async on the default pool. A failure gives NULL.
-void *dunnage_torch_alloc(size_t bytes, int device, void *stream);
+// For PyTorch's MemPool: dunnage_alloc_async on the default pool. A failure gives NULL. This pair is not safe as the whole
+// allocator, which must also hear of record_stream and throw: use the Python package's dunnage.torch.install.
+void *dunnage_torch_alloc(size_t bytes,
+                          int device,
+                          void *stream);
 
 // For PyTorch: dunnage_free_async. If more than the pool's `max_idle` is idle then, it waits for the stream and gives
 // that back, because PyTorch expects other allocators to find what it has let go of.

@@ -12,7 +12,7 @@ set(dunnage_SIM_DIR "${_dunnage_prefix}/lib/dunnage/sim")
 if(NOT TARGET dunnage::dunnage)
   add_library(dunnage::dunnage SHARED IMPORTED)
   set_target_properties(dunnage::dunnage PROPERTIES
-    IMPORTED_LOCATION "${_dunnage_prefix}/lib/libdunnage.so.@VERSION@"
+    IMPORTED_LOCATION "${_dunnage_prefix}/lib/libdunnage.so.@MAJOR@"
     IMPORTED_SONAME "libdunnage.so.@MAJOR@"
     INTERFACE_INCLUDE_DIRECTORIES "${_dunnage_prefix}/include")
 

@@ -38,3 +38,7 @@ cd ../packaged
 tar -xf package/dunnage-*.crate
 cargo install -q --locked --debug --path dunnage-* --root installed
 on_sim installed/bin/dunnage doctor --require vmm,nccl,gdrcopy
+! find dunnage-* -name '*.sh' -o -name ffi -o -name tests | grep . || fail "those cannot work from the packaged crate"
+for command in 'run -- true' paths; do
+    [[ $(installed/bin/dunnage $command 2>&1) == *'pip install .'* ]] || fail "dunnage $command does not say how to get the rest"
+done

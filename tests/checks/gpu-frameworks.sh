@@ -1,21 +1,17 @@
 #!/usr/bin/env bash
-# PyTorch and CuPy on dunnage's memory.
+# The Python package's arrays and adapters with PyTorch and CuPy, and with cuda.core 1.2 and nccl4py if they are there.
 . tests/checks/support/common.sh
+. tests/checks/support/python.sh
 needs_gpu
-needs python3
-python3 -c 'import importlib.util as u; assert u.find_spec("torch") and u.find_spec("cupy")' 2>/dev/null ||
-    skip "needs PyTorch and CuPy"
-export PYTHONPATH=examples/python${PYTHONPATH:+:$PYTHONPATH} PYTHONDONTWRITEBYTECODE=1
+needs_module torch && needs_module cupy
 
-runs=()
-for example in torch_mempool cupy_allocator; do
-    timeout 120 python3 "examples/python/$example.py" & runs+=($!)
+for example in arrays torch_mempool cupy_allocator; do
+    start "$example.py" timeout 120 python3 "examples/python/$example.py"
 done
-for case in mempool whole cupy; do
-    DUNNAGE_POOL_LIMIT=256M timeout 120 python3 tests/checks/gpu/frameworks.py "$case" & runs+=($!)
+cases=(mempool unrecorded whole cupy arrays)
+python3 -c 'import dunnage.cuda_core' 2>/dev/null && cases+=(cuda_core)
+has_module nccl.core && cases+=(nccl4py)
+for case in "${cases[@]}"; do
+    DUNNAGE_POOL_LIMIT=2G start "$case" timeout 120 python3 tests/checks/gpu/adapters.py "$case"
 done
-failures=0
-for run in "${runs[@]}"; do
-    wait "$run" || failures=$((failures + 1))
-done
-((failures == 0)) || fail "$failures of ${#runs[@]} programs"
+finish

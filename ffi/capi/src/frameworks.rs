@@ -59,7 +59,8 @@ pub unsafe extern "C" fn dunnage_default_pool(device: c_int, out: *mut *mut dunn
     call(|| Out::new(out, "out")?.put(default_pool(device)?))
 }
 
-/// For PyTorch's CUDAPluggableAllocator and MemPool: dunnage_alloc_async on the default pool. A failure gives NULL.
+/// For PyTorch's MemPool: dunnage_alloc_async on the default pool. A failure gives NULL. This pair is not safe as the whole
+/// allocator, which must also hear of record_stream and throw: use the Python package's dunnage.torch.install.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dunnage_torch_alloc(
     bytes: usize,

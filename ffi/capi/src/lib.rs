@@ -1,7 +1,8 @@
 //! libdunnage: the C ABI. Each exported function is a few lines that call the safe API.
 //!
-//! `cargo run -p dunnage-generate` writes `dunnage.h` and the Fortran module from this crate. Doc comments on `pub`
-//! items become the header's, so they speak C. The status codes are the numbers of [`dunnage::ErrorKind`].
+//! `cargo run -p dunnage-generate` writes `dunnage.h`, the Fortran module and Python's raw binding from this crate.
+//! Doc comments on `pub` items become the header's, so they speak C.
+//! The status codes are the numbers of [`dunnage::ErrorKind`].
 //!
 //! To add a function, follow one in `pool.rs`:
 //! - Its body is one [`call::call`], which stops panics and keeps the message.

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use cbindgen::Bindings;
-use cbindgen::ir::{Function, IntKind, ItemContainer, Literal, PrimitiveType, Struct, Type};
+use cbindgen::ir::{Function, IntKind, ItemContainer, PrimitiveType, Struct, Type};
 
-use crate::Result;
+use crate::{Result, literal};
 
 const POINTER: &str = "type(c_ptr)";
 
@@ -124,14 +124,6 @@ impl Known {
     }
 }
 
-fn literal(value: &Literal) -> Option<String> {
-    match value {
-        Literal::Expr(text) => Some(text.clone()),
-        Literal::PostfixUnaryOp { op: "-", value } => Some(format!("-{}", literal(value)?)),
-        _ => None,
-    }
-}
-
 pub fn module(bindings: &Bindings, statuses: &[(String, i32)]) -> Result<String> {
     let (mut known, mut constants, mut types) = (Known::default(), String::new(), String::new());
     for item in &bindings.items {
@@ -153,7 +145,7 @@ pub fn module(bindings: &Bindings, statuses: &[(String, i32)]) -> Result<String>
         if functions.contains(&*name.to_lowercase()) || known.0.contains_key(&name.to_lowercase()) {
             return Err(format!("Fortran cannot tell {name} from {}", name.to_lowercase()).into());
         }
-        let value = literal(&constant.value).ok_or_else(|| format!("{name} must be a plain number"))?;
+        let value = literal(constant)?;
         constants +=
             &format!("  {}, parameter :: {name} = {value}\n", known.require(&constant.ty, name)?.declaration);
     }

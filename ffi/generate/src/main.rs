@@ -1,10 +1,12 @@
-//! Writes `dunnage.h` and `dunnage.f90` from libdunnage's source. A test fails if the committed ones differ.
+//! Writes `dunnage.h`, `dunnage.f90` and `raw.py` from libdunnage's source. A test fails if the committed ones differ.
 
 mod fortran;
+mod python;
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
+use cbindgen::ir::{Constant, Literal};
 use cbindgen::{Bindings, Builder, Config, DocumentationStyle, Language, Style};
 use heck::ToShoutySnakeCase;
 
@@ -36,6 +38,17 @@ fn statuses() -> Result<Vec<(String, i32)>> {
     Ok(all)
 }
 
+fn literal(constant: &Constant) -> Result<String> {
+    let (sign, magnitude) = match &constant.value {
+        Literal::PostfixUnaryOp { op: "-", value } => ("-", &**value),
+        other => ("", other),
+    };
+    match magnitude {
+        Literal::Expr(text) => Ok(format!("{sign}{text}")),
+        _ => Err(format!("{} must be a plain number", constant.export_name).into()),
+    }
+}
+
 fn bindings() -> Result<Bindings> {
     let config = Config {
         language: Language::C,
@@ -52,7 +65,7 @@ fn bindings() -> Result<Bindings> {
 }
 
 /// Each generated file, with what it should hold.
-fn files() -> Result<[(PathBuf, String); 2]> {
+fn files() -> Result<[(PathBuf, String); 3]> {
     let (bindings, statuses) = (bindings()?, statuses()?);
     let parts =
         [env!("CARGO_PKG_VERSION_MAJOR"), env!("CARGO_PKG_VERSION_MINOR"), env!("CARGO_PKG_VERSION_PATCH")];
@@ -65,7 +78,11 @@ fn files() -> Result<[(PathBuf, String); 2]> {
         .replace("@STATUSES@", &values.join(",\n"))
         .replace("@DECLARATIONS@", &format!("\n{}", String::from_utf8(declarations)?));
     let module = fortran::module(&bindings, &statuses)?.replace("@VERSION@", &version);
-    Ok([(in_repository("ffi/include/dunnage.h"), header), (in_repository("ffi/fortran/dunnage.f90"), module)])
+    Ok([
+        (in_repository("ffi/include/dunnage.h"), header),
+        (in_repository("ffi/fortran/dunnage.f90"), module),
+        (in_repository("ffi/python/dunnage/raw.py"), python::module(&bindings, &statuses)?),
+    ])
 }
 
 fn main() -> Result<()> {

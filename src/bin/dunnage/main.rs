@@ -1,6 +1,7 @@
 //! The `dunnage` command.
 
 mod doctor;
+mod paths;
 mod report;
 mod run;
 
@@ -13,6 +14,7 @@ use clap::Parser;
 #[command(version)]
 enum Command {
     Doctor(doctor::Arguments),
+    Paths(paths::Arguments),
     Report(report::Arguments),
     Run(run::Arguments),
 }
@@ -20,6 +22,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Paths(arguments) => paths::run(arguments),
         Command::Report(arguments) => report::run(arguments),
         Command::Run(arguments) => run::run(arguments),
     };

@@ -8,6 +8,8 @@ use std::process::Command;
 
 use dunnage::Settings;
 
+use crate::paths::{self, HOW_TO_INSTALL};
+
 const LIBRARY: &str = "libdunnage_hooks.so";
 
 /// Become PROGRAM, with the free hooks preloaded. Under MPI: mpirun -np 4 dunnage run -- PROGRAM
@@ -32,12 +34,11 @@ pub struct Arguments {
 
 /// In an installed tree, or beside this program as cargo leaves it.
 fn installed() -> Result<PathBuf, String> {
-    let program =
-        std::env::current_exe().map_err(|error| format!("cannot find this program's file: {error}"))?;
+    let program = paths::program()?;
     let places = ["../lib", "../lib64", "."].map(|folder| program.with_file_name(folder).join(LIBRARY));
     places.into_iter().find(|place| place.is_file()).ok_or_else(|| {
         format!(
-            "{LIBRARY} is neither beside {} nor in ../lib. Install with ffi/install.sh, or pass --library.",
+            "{LIBRARY} is neither beside {} nor in ../lib. {HOW_TO_INSTALL} Or pass --library.",
             program.display()
         )
     })
