@@ -1,9 +1,10 @@
 /* Times NCCL's operations between two threads, and cudaMalloc with cudaFree. It knows nothing of dunnage.
  * Each line of output is: what, kind of memory, bytes in a rank's larger operand, and the median in microseconds. */
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -92,6 +93,16 @@ static void time_allocations(void) {
     }
 }
 
+/* Keeps this thread on one of the cores that it may use, counted from the last. */
+static void pin(int nth) {
+    cpu_set_t allowed, one;
+    CPU_ZERO(&one);
+    OK(sched_getaffinity(0, sizeof allowed, &allowed));
+    for (int core = CPU_SETSIZE - 1; core >= 0; core--)
+        if (CPU_ISSET(core, &allowed) && nth-- == 0) CPU_SET(core, &one);
+    OK(sched_setaffinity(0, sizeof one, &one));
+}
+
 static void *run(void *argument) {
     int rank = argument != NULL, devices;
     void *plain[2], *ordered[2], *small;
@@ -109,6 +120,7 @@ static void *run(void *argument) {
     /* Programs have small buffers, and the driver's next ones then lie beside them. */
     OK(cudaMalloc(&small, 1));
     OK(ncclCommInitRank(&comm, RANKS, id, rank));
+    pin(rank);
     time_operations("cudaMalloc", plain[0], plain[1], rank, comm, stream);
     time_operations("cudaMallocAsync", ordered[0], ordered[1], rank, comm, stream);
     if (rank == 0) time_allocations();

@@ -66,13 +66,15 @@ pub(super) fn enqueue(
     operation: Operation,
     call: impl FnOnce(&Plan) -> i32,
 ) -> Result<i32> {
-    let (lock, stream) = (communicator.lock()?, stream_of(&operation));
+    let is_held =
+        GROUP.with_borrow(|group| group.batch.locks.iter().any(|held| Arc::ptr_eq(&held.0, communicator)));
+    let (lock, stream) = ((!is_held).then(|| communicator.lock()).transpose()?, stream_of(&operation));
     let plan = Plan::new(communicator, operation, stream)?;
     if GROUP.with_borrow(|group| group.depth == 0) {
         if !plan.has_copies() {
             return Ok(call(&plan));
         }
-        let batch = Batch { locks: vec![lock], plans: vec![(communicator.home.clone(), plan)] };
+        let batch = Batch { locks: Vec::from_iter(lock), plans: vec![(communicator.home.clone(), plan)] };
         let status = batch.copy_in().map(|()| call(&batch.plans[0].1));
         return batch.finish(status);
     }
@@ -82,9 +84,7 @@ pub(super) fn enqueue(
     }
     GROUP.with_borrow_mut(|group| {
         let batch = &mut group.batch;
-        if !batch.locks.iter().any(|held| Arc::ptr_eq(&held.0, communicator)) {
-            batch.locks.push(lock);
-        }
+        batch.locks.extend(lock);
         if plan.has_copies() {
             batch.plans.push((communicator.home.clone(), plan));
         }
