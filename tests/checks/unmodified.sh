@@ -50,6 +50,12 @@ expect "$log" 'NCCL 2.22.3 is left alone'
 DUNNAGE_SIM_PROFILE=nccl=2.33.1 timeout 120 "${run[@]}" -- "$out/observed" refused 2>"$log"
 expect "$log" 'NCCL 2.33.1 is newer'
 
+# A program that links dunnage keeps its own registrations, and gets its memory back.
+CC=mpicc build_c library -O1 examples/mpi/library.c
+LD_LIBRARY_PATH=$SIM:$DUNNAGE_PREFIX/lib launch 4 "${run[@]}" --report "$out/linked" -- "$out/library" >"$log"
+expect "$log" "${WHOLE_LIFE[@]}"
+expect "$out/linked.0" 'passed through'
+
 # The simulator ends a rank with an error for whatever would hang or go wrong on hardware.
 CC=mpicc build_c random -O1 $from/random.c
 profiles=(default nccl_blocking=off,polls=3 fabric,devices=4 nccl=2.28.9,addresses=falling nccl_local_register=off)
