@@ -25,11 +25,15 @@ pub(super) fn range_of(kind: Kind, subject: usize, detail: usize) -> Option<Rang
     Some(subject..subject.checked_add(bytes).unwrap_or(subject))
 }
 
+/// The tracked regions in `range`, or `None` if memory that dunnage mapped is among them.
+fn foreign_in(cache: &Arc<Cache>, range: &Range<usize>) -> Option<Vec<Arc<Region>>> {
+    let look = || Some(cache.regions_in(range)).filter(|all| all.iter().all(|it| it.memory.is_none()));
+    // A reset that no hook saw can have ended a chunk, and someone else's memory can have its address by now.
+    look().or_else(|| Sweep::new(cache).within(range).ok().and_then(|()| look()))
+}
+
 pub(super) fn before_free(cache: &Arc<Cache>, call: Call, range: Range<usize>) -> Option<Afterwards> {
-    let tracked = cache.regions_in(&range);
-    if tracked.iter().any(|region| region.memory.is_some()) {
-        return None;
-    }
+    let tracked = foreign_in(cache, &range)?;
     let stream = match (call.kind, RawStream(call.detail)) {
         (Kind::FreeAsyncPerThread, RawStream::NULL) => Some(RawStream::PER_THREAD),
         (Kind::FreeAsync | Kind::FreeAsyncPerThread, stream) => Some(stream),
@@ -95,14 +99,13 @@ pub(super) fn announced(
     range: &Range<usize>,
     stream: Option<RawStream>,
 ) -> Result<usize> {
-    let tracked = cache.regions_in(range);
-    if tracked.iter().any(|region| region.memory.is_some()) {
+    let Some(tracked) = foreign_in(cache, range) else {
         return Err(Error::invalid(format!(
             "the {} bytes at {:#x} touch memory that dunnage mapped. Free that through its pool.",
             range.len(),
             range.start
         )));
-    }
+    };
     let watched = watched(cache, range);
     evict(cache, &tracked, stream, || {
         cache.watchers.buffer_freeing(range.start, range.len());

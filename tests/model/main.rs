@@ -53,3 +53,9 @@ fn a_failed_search_does_not_lose_another_devices_use() {
 fn a_release_that_cannot_query_its_event_leaves_the_rest_to_a_sweep() {
     world::run(Focus::Cache, include_bytes!("failed-query.bin"), false);
 }
+
+/// A free is announced of foreign memory that has the address of a chunk which a reset ended.
+#[test]
+fn a_dead_chunk_does_not_make_new_memory_ours() {
+    world::run(Focus::Cache, include_bytes!("dead-chunk.bin"), false);
+}
