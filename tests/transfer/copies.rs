@@ -122,8 +122,8 @@ fn a_buffer_that_was_copied_to_is_checked_again_after_its_free(rig: &Rig) {
     let site = Site::with(rig, |_| dunnage::CopierOptions::new().write_threshold(0));
     let _current = site.device.context().enter().unwrap();
     let bound = site.pool.bind(site.stream()).unwrap();
-    // SAFETY: the copier can see the bounds of a pool's buffer.
     let write = |address, bytes| {
+        // SAFETY: the copier can see the bounds of a pool's buffer.
         site.copier.copy(unsafe { dunnage::Target::raw(address, bytes) }, &vec![1u8; bytes][..])
     };
     for is_bound in [false, true] {
