@@ -1,4 +1,4 @@
-"""The most memory that training a transformer on varying sequence lengths reserves, with each of three allocators."""
+"""The most memory that training a transformer on varying sequence lengths reserves, with expandable segments and with dunnage."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 STEPS, BATCH, WORDS, WIDTH = 40, 8, 32000, 1024
-SETTINGS = {"native": "", "expandable": "expandable_segments:True", "dunnage": ""}
+SETTINGS = {"expandable": "expandable_segments:True", "dunnage": ""}
 
 
 def train(allocator: str) -> dict[str, float]:
