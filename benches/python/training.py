@@ -1,10 +1,11 @@
-"""The most memory that training a transformer on varying sequence lengths reserves, with expandable segments and with dunnage."""
+"""The memory and the time that training a transformer on varying sequence lengths takes, with expandable segments and with dunnage."""
 
 import json
 import os
 import random
 import subprocess
 import sys
+import time
 
 STEPS, BATCH, WORDS, WIDTH = 40, 8, 32000, 1024
 SETTINGS = {"expandable": "expandable_segments:True", "dunnage": ""}
@@ -26,6 +27,7 @@ def train(allocator: str) -> dict[str, float]:
             torch.nn.Embedding(WORDS, WIDTH), *layers, torch.nn.Linear(WIDTH, WORDS)
         )
     optimizer, lengths = torch.optim.AdamW(model.parameters(), 1e-4), random.Random(0)
+    times = [time.perf_counter()]
     for _ in range(STEPS):
         words = torch.randint(WORDS, (BATCH, lengths.randint(64, 2048)), device="cuda")
         with torch.autocast("cuda", torch.bfloat16):
@@ -36,34 +38,33 @@ def train(allocator: str) -> dict[str, float]:
         optimizer.step()
         optimizer.zero_grad()
         last = loss.item()
+        times.append(time.perf_counter())
     if allocator == "dunnage":
         stats = dunnage.Pool.default(0).stats()
-        return {
-            "reserved": stats.peak_reserved_bytes,
-            "live": stats.peak_live_bytes,
-            "loss": last,
-        }
-    return {
-        "reserved": torch.cuda.max_memory_reserved(),
-        "live": torch.cuda.max_memory_allocated(),
-        "loss": last,
-    }
+        reserved, live = stats.peak_reserved_bytes, stats.peak_live_bytes
+    else:
+        reserved = torch.cuda.max_memory_reserved()
+        live = torch.cuda.max_memory_allocated()
+    # The first step loads the kernels.
+    seconds = times[-1] - times[1]
+    return {"reserved": reserved, "live": live, "loss": last, "seconds": seconds}
 
 
 def main() -> None:
-    runs = {
-        name: subprocess.Popen(
-            [sys.executable, __file__, name],
-            env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": setting},
-            stdout=subprocess.PIPE,
+    results = {
+        name: json.loads(
+            subprocess.check_output(
+                [sys.executable, __file__, name],
+                env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": setting},
+            )
         )
         for name, setting in SETTINGS.items()
     }
-    results = {name: json.loads(run.communicate()[0]) for name, run in runs.items()}
     for name, result in results.items():
         print(
             f"{name}: {result['reserved'] / 2**30:.2f} GiB reserved for {result['live'] / 2**30:.2f} live, "
-            f"{result['reserved'] / results['expandable']['reserved']:.3f} of expandable; last loss {result['loss']:.4f}"
+            f"{result['reserved'] / results['expandable']['reserved']:.3f} of expandable; "
+            f"{result['seconds']:.2f} s; last loss {result['loss']:.4f}"
         )
 
 

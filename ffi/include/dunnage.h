@@ -1359,7 +1359,8 @@ dunnage_status dunnage_doctor_works(const char *name, int *out);
 // use, and again after it is destroyed or given up. After a reset of the device, the old one is given up here.
 dunnage_status dunnage_default_pool(int device, struct dunnage_pool **out);
 
-// For PyTorch's MemPool: dunnage_alloc_async on the default pool. A failure gives NULL. This pair is not safe as the whole
+// For PyTorch's MemPool: dunnage_alloc_async on the default pool. Before the pool grows, it gives the stream a fraction
+// of a second to finish with the chunks that the new one replaces. A failure gives NULL. This pair is not safe as the whole
 // allocator, which must also hear of record_stream and throw: use the Python package's dunnage.torch.install.
 void *dunnage_torch_alloc(size_t bytes,
                           int device,

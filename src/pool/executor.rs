@@ -24,6 +24,9 @@ use crate::{Error, Result};
 /// An event on an idle stream takes some microseconds to finish. This many queries outlast that, and cost a part of
 /// what growth does.
 const QUERIES_BEFORE_GROWTH: usize = 48;
+/// The same for a patient request: a fraction of a second. It is bounded because the stream may be waiting for a rank
+/// that waits for this thread.
+const PATIENT_QUERIES: usize = 1 << 18;
 
 /// One pool. Dropping it waits for nothing, so any thread may hold it for a moment.
 pub(crate) struct Executor {
@@ -218,13 +221,14 @@ impl Executor {
     }
 
     /// Gives a lane's stream a moment to finish with its leaving chunks.
-    pub(super) fn poll_briefly(&self, lane: LaneId) {
+    pub(super) fn poll_briefly(&self, lane: LaneId, is_patient: bool) {
         let covers: Vec<_> = {
             let ledger = self.lock();
             ledger.streams.covers(lane).filter(|_| ledger.has_leaving(lane)).cloned().collect()
         };
         if let Some(last) = covers.last() {
-            (0..QUERIES_BEFORE_GROWTH).find(|_| last.event.is_finished().unwrap_or(true));
+            let queries = if is_patient { PATIENT_QUERIES } else { QUERIES_BEFORE_GROWTH };
+            (0..queries).find(|_| last.event.is_finished().unwrap_or(true));
             let stamp = progress(&covers);
             self.lock().finish(lane, stamp);
         }

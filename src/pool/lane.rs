@@ -246,7 +246,7 @@ impl Lane {
     pub(super) fn place(
         &mut self,
         block: BlockId,
-        Request { bytes, need }: Request,
+        Request { bytes, need, .. }: Request,
         counters: &Counters,
     ) -> usize {
         let block = self.heap.cut(block, need);

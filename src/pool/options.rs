@@ -103,11 +103,12 @@ pub struct AllocOptions {
     pub(super) label: Option<Arc<str>>,
     dedicated: bool,
     exact: bool,
+    patient: bool,
 }
 
 impl AllocOptions {
     pub(super) const DEFAULT: &'static Self =
-        &Self { alignment: None, label: None, dedicated: false, exact: false };
+        &Self { alignment: None, label: None, dedicated: false, exact: false, patient: false };
 
     /// The defaults.
     pub fn new() -> Self {
@@ -134,12 +135,20 @@ impl AllocOptions {
 
     #[inline]
     pub(super) fn is_default(&self) -> bool {
-        matches!(self, Self { alignment: None, label: None, dedicated: false, exact: false })
+        matches!(self, Self { alignment: None, label: None, dedicated: false, exact: false, patient: _ })
     }
 
     /// Keeps a dedicated buffer out of idle chunks that are larger than a new one would be.
     pub(crate) fn exact(mut self, exact: bool) -> Self {
         self.exact = exact;
+        self
+    }
+
+    /// For libdunnage, whose frameworks run far ahead of the GPU with ever new sizes. Before the pool grows, the call gives
+    /// its stream a fraction of a second to finish with the chunks that the new one replaces.
+    #[doc(hidden)]
+    pub fn patient(mut self) -> Self {
+        self.patient = true;
         self
     }
 
@@ -161,7 +170,7 @@ impl AllocOptions {
             dedicated: self.dedicated,
             exact: self.exact,
         };
-        Ok((bytes > 0).then_some(Request { bytes, need }))
+        Ok((bytes > 0).then_some(Request { bytes, need, is_patient: self.patient }))
     }
 }
 
@@ -184,6 +193,7 @@ fn too_large(bytes: usize) -> Error {
 pub(super) struct Request {
     pub(super) bytes: usize,
     pub(super) need: Need,
+    pub(super) is_patient: bool,
 }
 
 impl Request {
@@ -191,6 +201,6 @@ impl Request {
     #[inline(always)]
     pub(super) fn ordinary(bytes: usize) -> Option<Self> {
         let need = Need { units: bytes.div_ceil(UNIT) as u32, alignment: 1, dedicated: false, exact: false };
-        (1..=MOST_BYTES).contains(&bytes).then_some(Self { bytes, need })
+        (1..=MOST_BYTES).contains(&bytes).then_some(Self { bytes, need, is_patient: false })
     }
 }

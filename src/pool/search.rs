@@ -71,7 +71,7 @@ impl<'a> Search<'a> {
                 drop(ledger);
                 tried.has_released = true;
                 if may_replace {
-                    pool.poll_briefly(home);
+                    pool.poll_briefly(home, matches!(goal, Goal::Buffer(request) if request.is_patient));
                     pool.release(false);
                 }
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use dunnage::sim::Profile;
 use dunnage::sys::Stream;
 use dunnage::*;
 use fastrand::Rng;
@@ -214,6 +215,25 @@ fn after_a_trim_what_is_held_is_in_proportion_to_what_is_live() {
             assert!(stats.reserved_bytes <= allowed, "seed {seed}: over {allowed} bytes in {stats:?}");
         }
     }
+}
+
+/// The peak in MiB of ever larger buffers, each freed behind work that has not run.
+fn peak_of_growing_buffers(options: &AllocOptions, polls: u32) -> usize {
+    let rig = Rig::sim(Profile::default().with(|it| it.polls = polls));
+    let (pool, stream) = (rig.new_pool(PoolOptions::new()), &new_streams(&rig, 1)[0]);
+    for mib in [100, 200, 300] {
+        let buffer = pool.alloc_on_with::<u8>(mib * MIB, stream, options).unwrap();
+        rig.stall(stream);
+        buffer.free_on(stream).unwrap();
+    }
+    pool.stats().peak_reserved_bytes / MIB
+}
+
+#[test]
+fn a_patient_allocation_lets_outgrown_chunks_go_first_but_not_for_ever() {
+    assert_eq!(peak_of_growing_buffers(&AllocOptions::new(), 10_000), 600);
+    assert_eq!(peak_of_growing_buffers(&AllocOptions::new().patient(), 10_000), 300);
+    assert_eq!(peak_of_growing_buffers(&AllocOptions::new().patient(), u32::MAX), 600);
 }
 
 #[test]

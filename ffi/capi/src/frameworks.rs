@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::{Mutex, PoisonError};
 
-use dunnage::{PoolOptions, Result};
+use dunnage::{AllocOptions, PoolOptions, Result};
 
 use crate::args::{self, Out};
 use crate::call::{self, call, dunnage_status};
@@ -59,7 +59,8 @@ pub unsafe extern "C" fn dunnage_default_pool(device: c_int, out: *mut *mut dunn
     call(|| Out::new(out, "out")?.put(default_pool(device)?))
 }
 
-/// For PyTorch's MemPool: dunnage_alloc_async on the default pool. A failure gives NULL. This pair is not safe as the whole
+/// For PyTorch's MemPool: dunnage_alloc_async on the default pool. Before the pool grows, it gives the stream a fraction
+/// of a second to finish with the chunks that the new one replaces. A failure gives NULL. This pair is not safe as the whole
 /// allocator, which must also hear of record_stream and throw: use the Python package's dunnage.torch.install.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dunnage_torch_alloc(
@@ -67,7 +68,10 @@ pub unsafe extern "C" fn dunnage_torch_alloc(
     device: c_int,
     stream: *mut c_void,
 ) -> *mut c_void {
-    or_null(|| handle::get(default_pool(device)?)?.pool.alloc_raw_on(bytes, args::stream(stream)))
+    let options = AllocOptions::new().patient();
+    or_null(|| {
+        handle::get(default_pool(device)?)?.pool.alloc_raw_on_with(bytes, args::stream(stream), &options)
+    })
 }
 
 /// For PyTorch: dunnage_free_async. If more than the pool's `max_idle` is idle then, it waits for the stream and gives

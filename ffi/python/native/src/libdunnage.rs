@@ -16,6 +16,7 @@ unsafe extern "C" {
     pub fn dunnage_pool_trim(pool: Pointer, keep_bytes: usize) -> Status;
     pub fn dunnage_mark_used(ptr: Pointer, stream: Pointer) -> Status;
     pub fn dunnage_query_buffer(ptr: Pointer, out: *mut usize) -> Status;
+    pub fn dunnage_torch_alloc(bytes: usize, device: c_int, stream: Pointer) -> Pointer;
     fn dunnage_alloc_async(pool: Pointer, bytes: usize, stream: Pointer, out: *mut Pointer) -> Status;
     fn dunnage_free_async(ptr: Pointer, stream: Pointer) -> Status;
     fn dunnage_cupy_free(pool: Pointer, ptr: Pointer, device: c_int);

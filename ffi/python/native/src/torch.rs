@@ -25,6 +25,11 @@ fn book() -> MutexGuard<'static, Book> {
 #[inline(never)]
 unsafe fn alloc(bytes: usize, device: c_int, stream: Pointer) -> Result<Pointer, c10::Exception> {
     book().devices.insert(device);
+    let ptr = libdunnage::dunnage_torch_alloc(bytes, device, stream);
+    if !ptr.is_null() {
+        return Ok(ptr);
+    }
+    // That entry point keeps the pool small while PyTorch runs ahead of the GPU, but gives no status.
     libdunnage::alloc(null_mut(), device, bytes, stream).map_err(|status| c10::Exception::of(status))
 }
 
