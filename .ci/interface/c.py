@@ -114,4 +114,4 @@ def facts(prefix: Path, scratch: Path) -> list[str]:
             f"{library} exports {name}"
             for name in re.findall(r" (dunnage_\w+)", symbols)
         ]
-    return found + headers(prefix, scratch)
+    return found + [it for it in headers(prefix, scratch) if "_detail_" not in it]

@@ -1,6 +1,8 @@
 """Fails if the interface has lost or changed anything that the baselines beside this file record.
 
-Each language's interface is listed as lines, one for each thing that a program can rely on, so additions pass.
+Each language's interface is listed as lines, one for each thing that a program can rely on, so additions pass. If a
+line changes in a way that breaks no program, as when a function becomes `const`, edit it in the baseline. Rust is read
+from rustdoc's JSON, so a new toolchain can need a newer `public-api` crate.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import c
 import command
 import cpp
 import fortran
+import python
 import rust
 from shell import HERE, run
 
@@ -64,6 +67,7 @@ def main() -> int:
             "command": command.facts(prefix),
             "cpp": cpp.facts(prefix, scratch),
             "fortran": fortran.facts(prefix, scratch),
+            "python": python.facts(),
             "rust": rust.facts(),
         }
     is_broken = False

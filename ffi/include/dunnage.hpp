@@ -205,10 +205,14 @@ public:
     void trim(std::size_t keep_bytes = 0) const { check(dunnage_heap_trim(get(), keep_bytes)); }
 
     // A rank that is in none of the communicators passes no registrar. Remove the windows before the registrar goes.
-    void add_window(const registrar &on = none()) const { check(dunnage_heap_add_window(get(), on.get())); }
-    void remove_window(const registrar &on = none()) const { check(dunnage_heap_remove_window(get(), on.get())); }
+    void add_window(const registrar &on = registrar(nullptr)) const {
+        check(dunnage_heap_add_window(get(), on.get()));
+    }
+    void remove_window(const registrar &on = registrar(nullptr)) const {
+        check(dunnage_heap_remove_window(get(), on.get()));
+    }
 
-    dunnage_routes routes(const registrar &on = none()) const {
+    dunnage_routes routes(const registrar &on = registrar(nullptr)) const {
         auto routes = DUNNAGE_INIT(dunnage_routes);
         check(dunnage_heap_get_routes(get(), on.get(), &routes));
         return routes;
@@ -234,11 +238,6 @@ public:
     }
 
 private:
-    static const registrar &none() {
-        static const registrar nothing(nullptr);
-        return nothing;
-    }
-
     std::shared_ptr<dunnage_heap> raw_;
 };
 

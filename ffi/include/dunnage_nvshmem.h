@@ -7,19 +7,20 @@
 #include <dunnage.h>
 #include <nvshmem_host.h>
 
-static inline int dunnage_nvshmem_register(void *user, void *base, size_t bytes, void **handle) {
+/* The three `dunnage_detail_` functions are not part of the interface. */
+static inline int dunnage_detail_nvshmem_register(void *user, void *base, size_t bytes, void **handle) {
     (void)user;
     *handle = nvshmemx_buffer_register_symmetric(base, bytes, 0);
     return *handle == NULL;
 }
 
-static inline void dunnage_nvshmem_deregister(void *user, void *base, size_t bytes, void *handle) {
+static inline void dunnage_detail_nvshmem_deregister(void *user, void *base, size_t bytes, void *handle) {
     (void)user, (void)base;
     nvshmemx_buffer_unregister_symmetric(handle, bytes);
 }
 
 /* NVSHMEM destroys its own heap when a registration fails, so none is tried that is known to. */
-static inline const char *dunnage_nvshmem_refusal(void *user, const dunnage_pointer_info *chunk) {
+static inline const char *dunnage_detail_nvshmem_refusal(void *user, const dunnage_pointer_info *chunk) {
     (void)user, (void)chunk;
     return "nvshmem_malloc gave no VMM memory, so NVSHMEM takes no other. Unset NVSHMEM_DISABLE_CUDA_VMM, and leave room "
            "in its heap.";
@@ -33,13 +34,13 @@ static inline dunnage_status dunnage_nvshmem_attach(dunnage_heap *heap) {
     dunnage_pointer_info own = DUNNAGE_INIT(dunnage_pointer_info);
     void *probe = nvshmem_malloc(1);
     if (probe == NULL || dunnage_classify(probe, &own) != DUNNAGE_OK || own.kind != DUNNAGE_MEMORY_VMM) {
-        ops.refusal = dunnage_nvshmem_refusal;
+        ops.refusal = dunnage_detail_nvshmem_refusal;
         own.bytes = own.handle_types = 0;
     }
     nvshmem_free(probe);
     ops.name = "NVSHMEM";
-    ops.register_region = dunnage_nvshmem_register;
-    ops.deregister_region = dunnage_nvshmem_deregister;
+    ops.register_region = dunnage_detail_nvshmem_register;
+    ops.deregister_region = dunnage_detail_nvshmem_deregister;
     return dunnage_heap_add_registrar(heap, &ops, NULL, own.bytes & (~own.bytes + 1),
                                       own.handle_types & DUNNAGE_HANDLE_TYPE_FABRIC ? DUNNAGE_HANDLE_TYPE_FABRIC
                                                                                     : own.handle_types);
