@@ -21,6 +21,7 @@ class Bar:
 
 
 ALLOCATORS = "the fastest of PyTorch, RMM and cudaMallocAsync"
+BARE = "dunnage in C, bare handle, times"
 BARS = [
     Bar(
         "exchange",
@@ -29,38 +30,14 @@ BARS = [
         "Allocate, exchange and free 8 MiB",
         "ncclMemAlloc with registration",
     ),
+    Bar("allocators", "one-size", BARE, "Allocate and free, one size", ALLOCATORS),
+    Bar("allocators", "churn-1-thread", BARE, "The same, mixed sizes", ALLOCATORS),
+    Bar("allocators", "churn-8-threads", BARE, "The same on 8 threads", ALLOCATORS),
     Bar(
-        "autotune",
-        "shuffled",
-        "over dunnage, resized",
-        "An autotuner's time outside its exchanges",
-        "ncclMemAlloc with registration",
+        "allocators", "hand-over-random", BARE, "Freeing on another stream", ALLOCATORS
     ),
-    Bar(
-        "allocators",
-        "one-size",
-        "bound stream",
-        "Allocate and free, one size",
-        ALLOCATORS,
-    ),
-    Bar(
-        "allocators",
-        "churn-1-thread",
-        "bound stream",
-        "Allocate and free, mixed sizes",
-        ALLOCATORS,
-    ),
-    Bar(
-        "allocators",
-        "churn-8-threads",
-        "bound stream",
-        "The same on 8 threads",
-        ALLOCATORS,
-    ),
-    Bar("lookup", "acquire-1k", "UCX", "Look up a registration", "UCX's cache"),
-    Bar(
-        "lookup", "acquire-2-threads-1k", "UCX", "The same on 2 threads", "UCX's cache"
-    ),
+    Bar("lookup", "acquire-1k", "UCX", "Look up pool memory", "UCX's cache"),
+    Bar("lookup", "foreign-1k", "UCX", "Look up cudaMalloc memory", "UCX's cache"),
 ]
 WIDTH, LEFT, RIGHT, TOP, ROW = 760, 385, 700, 62, 42
 
@@ -83,11 +60,12 @@ def measured(reports: list[dict[str, Any]], bar: Bar) -> tuple[float, str | None
 
 
 def draw(ratios: list[float], gpu: str) -> str:
-    decades = math.ceil(math.log10(max(10.0, *ratios)))
+    least = math.floor(math.log10(min(1.0, *ratios)))
+    decades = math.ceil(math.log10(max(10.0, *ratios))) - least
     bottom = TOP + ROW * len(BARS)
 
     def x(ratio: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * math.log10(ratio) / decades, 1)
+        return round(LEFT + (RIGHT - LEFT) * (math.log10(ratio) - least) / decades, 1)
 
     def text(left: float, base: float, words: str, style: str = "") -> str:
         return (
@@ -112,21 +90,21 @@ def draw(ratios: list[float], gpu: str) -> str:
             faint,
         ),
     ]
-    for tick in (tick for tick in (1, 3, 10, 30, 100, 300) if x(tick) <= RIGHT):
+    for tick in (10**power for power in range(least, least + decades + 1)):
         parts.append(f'<path d="M{x(tick)} {TOP}V{bottom}" stroke="#d1d9e0"/>')
         parts.append(
             text(x(tick), bottom + 17, f"{tick}×", f'{faint} text-anchor="middle"')
         )
     for index, (bar, ratio) in enumerate(zip(BARS, ratios, strict=True)):
-        top = TOP + ROW * index
+        top, colour = TOP + ROW * index, "#0969da" if ratio >= 1 else "#cf222e"
         parts += [
             text(16, top + 18, bar.work),
             text(16, top + 33, f"against {bar.peer}", faint),
-            f'<path d="M{LEFT} {top + 21}H{x(ratio)}" stroke="#0969da" stroke-width="22"/>',
+            f'<path d="M{x(1)} {top + 21}H{x(ratio)}" stroke="{colour}" stroke-width="22"/>',
             text(
-                max(LEFT, x(ratio)) + 6,
+                max(x(1), x(ratio)) + 6,
                 top + 26,
-                f"{ratio:.{int(ratio < 10)}f}×",
+                f"{ratio:.{(ratio < 10) + (ratio < 1)}f}×",
                 'font-weight="600"',
             ),
         ]

@@ -11,6 +11,7 @@ use crate::regions::{REGION, Regions};
 use crate::ucx::Ucx;
 
 const SLICE: usize = 4096;
+const RCACHE: &str = "UCX rcache";
 const OURS: &str = "dunnage";
 const SIMULATED_REGIONS: &str =
     "The regions are the simulator's, which a hit never calls: these are the CPU's figures.";
@@ -80,7 +81,7 @@ pub fn beside_ucx(
     let probes = Probes::new(&regions.bases, threads, work);
     let ucx = Ucx::new(&regions.bases, REGION);
     let (what, theirs) = match lookup {
-        Lookup::Acquire => ("acquire + release", "UCX rcache"),
+        Lookup::Acquire => ("acquire + release", RCACHE),
         Lookup::Classify => ("classification", "UCX memtype cache"),
     };
     let contenders = vec![
@@ -129,8 +130,13 @@ pub fn foreign(options: &Options, runtime: &Runtime, count: usize) -> Result<Tab
     regions.register()?;
     let _current = regions.device.context().enter()?;
     let (probes, cuda) = (Probes::new(&regions.bases, 1, work), &**runtime.cuda());
+    let ucx = Ucx::new(&regions.bases, REGION);
     let contenders = vec![
         probes.contender(OURS, 1, |addresses| acquire_release(&regions.registrar, addresses)),
+        match &ucx {
+            Ok(ucx) => probes.contender(RCACHE, 1, move |addresses| ucx.acquire_release(addresses, SLICE)),
+            Err(reason) => Contender::absent(RCACHE, reason),
+        },
         probes.contender(QUERY, 1, |addresses| {
             for &address in addresses {
                 black_box(cuda.buffer_id(address)?);
@@ -141,6 +147,8 @@ pub fn foreign(options: &Options, runtime: &Runtime, count: usize) -> Result<Tab
     let title = format!("ns per validated acquire + release, among {count} cuMemAlloc region(s)");
     let mut table = race(title, &regions, work, contenders)?;
     table.compare("ns more than the query", table.excess(OURS, QUERY), Bound::AtMost(30.0));
+    table.compare("times faster than UCX", table.ratio(RCACHE, OURS), None);
+    ucx.iter().try_for_each(Ucx::check_regions)?;
     table.withhold_if_simulated();
     Ok(table)
 }
