@@ -1,4 +1,10 @@
 //! Allocating and freeing in stream order, beside PyTorch's caching allocator, RMM and `cudaMallocAsync`.
+//!
+//! `--library FILE` names an installed `libdunnage.so`, whose rows are `dunnage in C` and are the ones that are judged.
+//! It is called as a C program would: by `dunnage_alloc_async` and `dunnage_free_async` on a bare handle, and by
+//! `dunnage_stream_alloc` and `dunnage_stream_free` on a bound stream. Give it again to run another build in the same
+//! tables, as `library 2`; the speed tables then say whether the first is more than 15% slower. Rows named `dunnage`
+//! alone are the Rust crate. To check a library with `--simulator`, put `PREFIX/lib/dunnage/sim` on `LD_LIBRARY_PATH`.
 
 mod allocator;
 mod backlog;

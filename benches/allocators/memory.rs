@@ -1,4 +1,21 @@
 //! How much memory each allocator reserves for the same buffers.
+//!
+//! Each figure is the most bytes that an allocator has reserved, by its own count, over the most that were live. Each
+//! replay starts from nothing, on one stream, with default options. The peers are PyTorch with and without expandable
+//! segments, and `cudaMallocAsync`. Without a GPU the Rust crate runs on a simulated device of 80 GiB, and the table
+//! says so.
+//!
+//! | table | workload |
+//! |---|---|
+//! | `memory-trace-NAME` | A trace: with an idle stream, with the host 500 and 1,000 events ahead, with it a whole replay ahead, and under a limit of 1.10 times the peak. |
+//! | `memory-steps` | Five steps that each allocate 45% of the device in buffers of 256 MiB and free it: with an idle stream, and with the host a whole replay ahead. |
+//! | `memory-capture-equal` | 1,000 temporaries of 1/640 of the device in one capture, each written to and freed before the next. The graph is launched once. The only peer is `cudaMallocAsync`. |
+//! | `memory-capture-random` | The same with sizes drawn evenly up to that. |
+//!
+//! The host gets ahead by gates: host functions on the stream, each of which holds up all later work until the
+//! benchmark opens it. One is queued every 100 events and opened 600 or 1,100 events later, or a single one stays shut
+//! for the whole replay. A gate gives way by itself after 2 seconds, or on the simulator when anything waits for it.
+//! The table then notes that the host was held up, and that row gets no verdict.
 
 use anyhow::Result;
 use dunnage::Device;

@@ -1,4 +1,25 @@
 //! The timed workloads.
+//!
+//! | table | workload |
+//! |---|---|
+//! | `profile` | The driver calls that a stream-ordered allocation is built from. |
+//! | `one-size` | Frees and allocates one buffer of 1 MiB. |
+//! | `churn-1-thread` | Replaces a random one of 1,000 live buffers. Sizes are `(256..512) << (0..14)`. |
+//! | `churn-8-threads` | The same on each of 8 threads, with one allocator and a stream each. |
+//! | `hand-over-random` | The same on one thread and 16 streams. A random stream allocates, and a random other one frees. |
+//! | `hand-over-ring` | One buffer of 1 MiB on a ring of 16 streams. Stream n allocates, n + 1 frees, and n - 1 allocates next. |
+//! | `live-buffers` | Churn of sizes `(256..512) << (0..4)`, among 1,000 and among 100,000 buffers, from Rust. |
+//!
+//! No GPU work is queued on the buffers, so no event orders a freeing stream after the allocating one, for any
+//! contender. Peers and libraries cost the loop one indirect call each way, and the loop's own cost is a row that is
+//! not subtracted.
+//!
+//! | peer | how it is set up | a free in the order of another stream |
+//! |---|---|---|
+//! | PyTorch | Called by `raw_alloc_with_stream` and `raw_delete`. | `recordStream` and then the free, as for a tensor. It records an event, and the block goes back to the allocating stream once that has finished. |
+//! | `cudaMallocAsync` | The release threshold is at the maximum. | `cudaFreeAsync` takes the stream. |
+//! | RMM pool | It reserves three times the live bytes plus 1 GiB ahead. | `deallocate` takes the stream. It records an event, and the block joins that stream's free list. |
+//! | RMM arena | The same. | `deallocate` takes the stream. It waits on the host for that stream, which is idle here, and then searches the other arenas under an exclusive lock. |
 
 use anyhow::Result;
 use dunnage::Device;

@@ -1,4 +1,8 @@
 //! Buffer lifetimes, and replaying them through an allocator.
+//!
+//! A trace is a CSV file that begins with the line `id,lower,upper,size`. A buffer of `size` bytes is allocated at step
+//! `lower` and freed at step `max(upper, lower + 1)`. Within a step, frees come first and then allocations, each in
+//! `id` order.
 
 use std::path::Path;
 

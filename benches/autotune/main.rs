@@ -1,4 +1,17 @@
 //! An autotuner's buffers from a group's workspaces, beside `ncclMemAlloc` with registration.
+//!
+//! Two ranks replay an autotuner: 30 candidates, each with three buffers of one size from 16 to 512 MiB, and one
+//! exchange of a whole buffer each way. The sizes are even on a log scale, in a new shuffle each round or ascending.
+//! Each replay starts with nothing and gives everything back, the pool and the group included. The untimed round checks
+//! the data.
+//!
+//! The ranks are threads, or processes under Open MPI, which is loaded at run time: `mpirun -np 2 --bind-to none
+//! PROGRAM`.
+//!
+//! | figure | meaning |
+//! |---|---|
+//! | beyond the exchanges alone | A replay's time, less that of the same round's exchanges on memory that is registered and was used before. |
+//! | not waiting for the GPU | A replay's time, less the waits from both ranks having queued an exchange to both having finished it. Nothing else is subtracted. NCCL's first use of a buffer is in it, and the noise of the GPU's time slices is not. |
 
 #[path = "../common/mod.rs"]
 mod common;

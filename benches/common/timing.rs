@@ -1,4 +1,7 @@
 //! Timing contenders in turn, on equal work.
+//!
+//! With several threads, a sample is the time from the first thread's start to the last one's end, over the steps of
+//! one thread.
 
 use std::ops::Range;
 use std::time::Instant;

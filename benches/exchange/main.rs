@@ -1,4 +1,15 @@
 //! Allocate + exchange + free through the pool, beside doing it by hand and beside the exchange alone.
+//!
+//! Two threads are the ranks. In a step, each allocates a workspace, sends one half, receives the other, waits for its
+//! stream and frees. Every contender meets the other rank at the same two spinning barriers, as ranks that share a
+//! context must before a plain free. That free waits for the context, so it is timed both as the step's one wait and
+//! after a wait for the stream; a stream-ordered free comes before the wait. The first step of each checks the data. A
+//! cold allocation is timed alone, from a pool that was trimmed to nothing.
+//!
+//! The tables named `heap` have a buffer to send and one to receive, each of the table's size, which a step allocates
+//! and frees in stream order. An exchange moves all of the first to the other rank, and an all-to-all half of it. The
+//! heap's all-gather is between the two threads, and `NCCL_CTA_POLICY` is `ZERO` unless you set it. The rows marked
+//! "alone" use buffers that stay.
 
 mod cold;
 #[path = "../common/mod.rs"]

@@ -1,4 +1,6 @@
 //! What hooks add to calls that do not concern dunnage, and what trusting them takes off a hit.
+//!
+//! CUPTI cannot be bypassed, so with it all rounds without hooks are timed first.
 
 #[path = "../common/mod.rs"]
 mod common;

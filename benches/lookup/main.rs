@@ -1,4 +1,11 @@
 //! Hits in the registration cache, beside UCX's caches and the driver's own query, and what a region costs.
+//!
+//! Each step looks up a random 4 KiB slice of a random 2 MiB region, and the registration counts prove that every step
+//! was a hit. Both sides get the same addresses. UCX's loops are in C, and its rcache has no hooks and no region limit.
+//! Owned regions come from the simulator, which a hit never calls, so those figures are the CPU's.
+//!
+//! Bookkeeping is the growth of the heap, in bytes asked for, over the number of registered regions. The simulator's
+//! own share is measured by making the same driver calls without dunnage, and is subtracted.
 
 mod bookkeeping;
 #[path = "../common/mod.rs"]

@@ -1,4 +1,22 @@
 //! Whether a call's time grows with things that it does not touch.
+//!
+//! Each table times one call among few and among many things that it does not touch, and the large size may take up to
+//! 4 times as long. Each size has a runtime of its own, and the small one runs first: side by side, a cost that grows
+//! with the whole process would slow both alike. It needs 22 GiB of GPU memory. Without a GPU it runs on the simulator,
+//! whose own time is then in the figures.
+//!
+//! | table | what is timed | among |
+//! |---|---|---|
+//! | `holes` | Allocating 4 MiB on one stream and freeing it on another, with a wait for each | 100 and 100,000 free holes of 1 KiB |
+//! | `dead-streams` | The same | 10 and 1,000 destroyed streams that each left a live buffer |
+//! | `graph` | A plain allocation and free | 100 and 10,000 temporaries of a live graph |
+//! | `other-stream-bound`, `-bare` | A free on another stream than the allocation's | 2 and 128 streams |
+//! | `watcher` | An allocation and free on a stream, with a watcher | 100 and 100,000 buffers in a reserved chunk |
+//! | `interior` | A copy of 8 bytes into the middle of a buffer | 100 and 100,000 buffers in a reserved chunk |
+//! | `idle` | A plain free of a chunk, at the bound on idle memory | 100 and 10,000 idle chunks |
+//! | `budget` | A miss that evicts | 100 and 10,000 entries |
+//! | `sweep` | A sweep, for each region. The large size is timed once. | 1,000 and 100,000 dead regions |
+//! | `leases` | Registering and invalidating | 100 and 100,000 leases that were once held together |
 
 mod cache;
 #[path = "../common/mod.rs"]

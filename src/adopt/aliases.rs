@@ -1,4 +1,9 @@
 //! Second addresses for registered memory, under which NCCL finds no record of it.
+//!
+//! NCCL's ring and tree use an all-reduce's records only if it is out of place, and on a GPU two registered ranks hang
+//! if only one is in place. So its result goes through a second mapping of its region, and NCCL finds no record on any
+//! rank. That gives up a gain of about a fifth for large all-reduces that are out of place, and in return none is
+//! staged.
 #![forbid(unsafe_code)]
 
 use rustc_hash::FxHashMap;

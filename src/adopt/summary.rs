@@ -1,4 +1,7 @@
 //! What was served, registered and staged, and the report of it at exit.
+//!
+//! A page's number is the first of `RANK`, `OMPI_COMM_WORLD_RANK`, `PMIX_RANK`, `PMI_RANK` and `SLURM_PROCID` that is
+//! set, or else the rank in the first communicator.
 #![forbid(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,4 +1,7 @@
 //! Finding a registration, and making one on a miss.
+//!
+//! With `piece_bytes`, pieces lie end to end from the start of the region, and a range across two gets one more piece,
+//! which overlaps both. A lease's range is that of its piece, and budgets count pieces.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -5,6 +5,8 @@
 //!
 //! One thread writes at a time, under the cache's lock. A reader that races with it may get a wrong record or
 //! none: it checks the record's range, and asks again under the lock before it believes a miss.
+//!
+//! Addresses have at most 48 bits.
 
 use std::ops::Range;
 use std::ptr::{from_ref, null_mut};

@@ -4,6 +4,10 @@
 //! destroyed. NCCL finds records by address, so new memory at that address would be served with the old memory's
 //! bytes. NCCL can be asked whether a record covers mapped memory, but not which memory the record was made for:
 //! that is what is remembered here, by communicator, so that it outlasts a registrar.
+//!
+//! NCCL gives a range the handle of a record that contains it. So if two separate pages get the same handle, a record
+//! covers both. That is asked after each deregistration, of each new chunk of an attached pool, and of memory that
+//! overlaps a *trace*: the range and identity of earlier memory whose record was not seen to go.
 
 use std::ops::Range;
 use std::sync::Arc;

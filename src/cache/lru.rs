@@ -1,4 +1,10 @@
 //! One registrar's live entries, and the order in which they are evicted.
+//!
+//! A hit only stamps its entry, which moves to its new place when an eviction comes across it. Leased and attached
+//! entries are set aside, and each eviction looks at 64 of those again.
+//!
+//! So the order is approximate in two cases. Without a budget, it is only as fine as the registrations made between
+//! uses. And once more than 64 entries are set aside, one whose lease has ended may go later than its turn.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;

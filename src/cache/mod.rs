@@ -2,6 +2,17 @@
 //!
 //! A hit reads the index and writes only to its thread's own memory. Everything else decides under one lock what
 //! is to be done, and does it after unlocking: no driver or registrar is ever called under the lock.
+//!
+//! shuttle cannot find a memory ordering that is too weak. The orderings were checked by reading, and rest on these
+//! pairs:
+//!
+//! | between | writer | reader |
+//! |---|---|---|
+//! | A hit and an eviction | Closes the entry, then scans the lease slots, both `SeqCst`. | Fills a slot, then reads the entry's tag, both `SeqCst`. |
+//! | A last release and an invalidation | Dooms the entry and scans the slots. If it is held, calls `membarrier` and scans again. | Clears its slot with `Release`, then reads the tag. Between them is a compiler fence, or a `SeqCst` one without `membarrier`. |
+//! | An entry's fields and a hit | Writes them, then stores the tag. | Relies on them only after seeing a live tag under its hold. |
+//! | A record and a classification | Changes the version before and after, with a release fence. | Reads the version before and after, with an acquire fence. |
+//! | The index and any lookup | Publishes a finished node or record with `Release`. | Follows it with `Acquire`. Nodes are reused but never freed. |
 
 mod acquire;
 mod attach;

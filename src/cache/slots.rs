@@ -7,6 +7,8 @@
 //!
 //! An evictor reads only the first block of each shard. Leases beyond it are also counted by entry, under the shard's
 //! lock, so that an eviction costs the same however many leases there are or were.
+//!
+//! A slot's generation makes a lease that crosses C valid once.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;

@@ -1,4 +1,7 @@
 //! Finding the regions whose memory has died or is about to, and evicting them.
+//!
+//! A sweep that nobody asked for runs when the foreign regions have doubled, or after one failed registration for each
+//! 64 of them.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -1,4 +1,7 @@
 //! The one way out of the cache: decided under the lock, carried out after it, and exactly once.
+//!
+//! Each registration holds its region, so our own memory is unmapped after the last one by construction.
+//! Deregistrations for a communicator queue at its lock, and are done before anything new is registered with it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -2,6 +2,25 @@
 //!
 //! Each call alternates local steps with rounds. A local step never returns early: its outcome goes into the next
 //! round, and only what a round tells all ranks decides what they do next.
+//!
+//! These are the all-gathers of each call. Telling all ranks an error's text takes up to 8 more, and no count depends
+//! on the number of ranks.
+//!
+//! | call | all-gathers |
+//! |---|---|
+//! | make a group | 1; 3 with fabric; up to 8 more to tell why there is none |
+//! | allocate a workspace | 2; a window adds 2; peers add 2 by fabric and 4 by fd |
+//! | resize | 1 if it fits, and otherwise as for allocating |
+//! | reallocate | 1 if the capacity stays, and otherwise 1 more than allocating |
+//! | register | 2 |
+//! | check registered, agree | 1 |
+//! | a heap's allocation | 1, which also carries up to 21 of each rank's frees; 1 more for each wait, and for each further 21 |
+//! | a heap's new chunk | 1; peers add 2 by fabric and 4 by fd; each window adds 3, and each registrar 2 |
+//!
+//! The largest group that has run is 64 simulated ranks. As an estimate for 10,000 ranks with 4 on a node: an
+//! all-gather is 1.28 MB and takes 1 to 5 ms, and a group holds 1.4 MB of host memory, or 2.7 with the NCCL adapter.
+//! Making it with fabric costs the first rank of a node up to 2,500 refused imports, which is 0.25 to 2.5 s if each
+//! takes 0.1 to 1 ms.
 
 mod heap;
 mod nccl;

@@ -2,6 +2,24 @@
 //!
 //! The preloaded library, CUPTI and the simulator all end in [`Observer::before`], and the explicit calls share
 //! the eviction that it uses.
+//!
+//! | call, in any of its versions | runtime API | effect |
+//! |---|---|---|
+//! | `cuMemFree`, `cuMemFreeHost`, `cuMemHostUnregister`, `cuIpcCloseMemHandle` | `cudaFree` and its kin | Waits for the GPU, deregisters, then frees. |
+//! | `cuMemUnmap` | | The same, for every mapping in the range. |
+//! | `cuMemFreeAsync` | `cudaFreeAsync` | Waits for nothing. Lookups miss at once. After the stream's earlier work, the next new region, sweep or close deregisters. |
+//! | `cuDevicePrimaryCtxReset`, `cuCtxDestroy` | `cudaDeviceReset` | Deregisters the context's memory first. VMM and async-pool memory survive. |
+//! | `cuMemPoolDestroy` | `cudaMemPoolDestroy` | Sweeps. Live allocations outlast their pool, and stay registered. |
+//! | `cuDevicePrimaryCtxRelease`, `cuCtxDetach` | exit | Deregisters nothing. If memory died, hits are checked until the next sweep. |
+//! | `ncclCommFinalize`, `ncclCommDestroy` | | Closes the communicator's registrar, even under a lease. |
+//! | `ncclCommRevoke`, `ncclCommAbort` | | Closes it without calling NCCL, locking or waiting. |
+//!
+//! - A synchronous free of registered memory waits for the context that owns it (for VMM memory, the device's primary
+//!   one and the current one) and for those of its communicators. It takes the locks of those communicators, and no
+//!   other.
+//! - Under a lease, an NCCL record goes at once, and any other handle when the last lease ends.
+//! - After a reset, that context's pools and bound streams give `ContextLost` without touching a dead stream or event.
+//!   Custom and GDRCopy registrars go on working.
 
 mod contexts;
 mod memory;

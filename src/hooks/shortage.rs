@@ -1,4 +1,7 @@
 //! Someone else's allocation has run out of memory, so the pools give back what they have idle.
+//!
+//! If that is not enough for `cuMemAlloc`, `cuMemAllocPitch` or `cuMemCreate`, it waits for the work on chunks that
+//! were freed in stream order, by events alone. `cuMemAllocAsync` never waits.
 
 use crate::runtime::Shared;
 use crate::sync::Thread;

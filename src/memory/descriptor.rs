@@ -2,6 +2,16 @@
 //!
 //! Every version starts with the same envelope, so that damage can be told from a newer release. Numbers are
 //! little-endian.
+//!
+//! | offset | bytes | version 1 |
+//! |---|---|---|
+//! | 0 | 8 | `dunnageX` |
+//! | 8 | 4 | CRC-32 of the bytes from offset 12 to the length |
+//! | 12 | 2 | version |
+//! | 14 | 2 | length: 112 here, and never above 256 |
+//! | 16 | 3 × 8 | the chunk's size, the buffer's offset in it, the buffer's size |
+//! | 40 | 8 | 1 for an fd, 2 for fabric |
+//! | 48 | 64 | the fabric handle, or the socket's random name and zeros |
 #![forbid(unsafe_code)]
 
 use std::fmt;

@@ -1,6 +1,14 @@
 //! The policy of sizes: which chunk a buffer may lie in, how large a new chunk is, and how much may stay idle.
 //!
 //! It sees only sizes and counts of calls, never the GPU's progress, so that equal calls get equal answers.
+//!
+//! A buffer may lie in a chunk of four times its size. While the pool can afford to replace chunks, it also keeps the
+//! unused part under a quarter of the buffer or a 32nd of its own peak. A plain ratio of two makes more chunks and a
+//! higher peak when the host runs ahead, and a plain ratio of four wastes too much beside the largest buffers.
+//!
+//! A pool grows by a quarter of what it has for such buffers, at least 8 MiB and at most 32 MiB, rounded down to a
+//! whole number of the buffer that asked. Each replacement of an idle chunk costs a registration, so a program that
+//! causes them often gets a higher peak instead.
 #![forbid(unsafe_code)]
 
 use rustc_hash::FxHashMap;

@@ -2,6 +2,10 @@
 //!
 //! A lane's own stream can reuse its free blocks at once, and others when their stamps have finished. The central lane
 //! belongs to no stream, and anyone can use its free blocks.
+//!
+//! A stream leaves some freed memory without an event: up to 32 MiB, or half of its live bytes up to 128 MiB. It earns
+//! that allowance with its frees, at 64 KiB each, so a short-lived stream leaves next to nothing. Other streams must
+//! treat that memory as live, along with the free memory that touches it.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeSet;

@@ -1,4 +1,8 @@
 //! The GDRCopy registrar: pins GPU memory and maps it for the CPU.
+//!
+//! Through dma-buf, a small `cudaMalloc` allocation cannot be pinned while the start of its host page belongs to a
+//! neighbour that was freed. The error says so, and a copier then takes another route. Pool memory is never in that
+//! position.
 
 use std::fmt;
 use std::marker::PhantomData;

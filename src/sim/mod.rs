@@ -16,6 +16,37 @@
 //! assert_eq!(sim.usage().mappings, 1);
 //! # Ok::<(), dunnage::Error>(())
 //! ```
+//!
+//! # Breaches
+//!
+//! - **CUDA:** freeing or unmapping memory that queued work uses; work on freed memory; a dead handle; freeing a
+//!   reservation that is still mapped; a CUDA call from a host function or a user object's destructor; recording an
+//!   event on a stream that another thread is capturing on, which crashes the driver if the capture begins or ends at
+//!   that moment.
+//! - **NCCL:** deregistering a record that queued work uses; a dead communicator; two threads inside one, where an open
+//!   group counts as inside; using one whose last call is in progress; a stale record; a transfer over 16 KiB that uses
+//!   records on one side only (reduce, reduce-scatter and in-place all-reduce use none, and gather and scatter only in
+//!   a capture); unequal sizes; a new window while ranks have different ones open; a collective whose operands lie at
+//!   different offsets among the windows, or in a window on some ranks only; a put past the end of its window; up to
+//!   2.22, a receive into memory that the sending thread's device cannot reach; a rank that leaves, times out or is in
+//!   another collective call. What hangs on hardware is reported and does not hang.
+//! - **GDRCopy:** the wrong order; an unaligned pin; a pin past its physical handle; concurrent calls; a copy out of
+//!   bounds or through a mapping whose memory is gone.
+//!
+//! # Known differences from hardware
+//!
+//! - Host functions and user objects' destructors run on whichever thread lets the work run, before its wait returns.
+//!   The driver has its own thread, and may run a destructor after the synchronisation of the last launch has returned.
+//! - Async-pool calls, host functions and pageable copies cannot be captured. A graph runs its nodes in the order of
+//!   capture.
+//! - A send never finishes before its receive has started, however small it is.
+//! - A dma-buf descriptor stands for the whole physical allocation, and a dma-buf pin takes no descriptor.
+//! - Nothing models the GPU's hardware queues, so a copy is never blocked by an unrelated kernel.
+//! - After a kernel's fault, a reset gives a working context again. The CUDA 13.0 driver may refuse the process every
+//!   new context.
+//!
+//! Ranks may be threads on one `Sim`, separate `Sim`s, or processes of one user on one machine. Each rank of a
+//! communicator with several takes one local socket and two threads.
 
 mod context;
 mod faults;

@@ -1,4 +1,7 @@
 //! CUPTI's callbacks on the driver's calls, as a source of frees.
+//!
+//! It takes one subscriber, so a profiler that comes later is refused. `libcupti.so` is taken from the process, the
+//! library path or `$CUDA_HOME`.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::path::Path;

@@ -1,4 +1,8 @@
 //! The copy engine's route, waited for or not.
+//!
+//! A default stream is that of the thread's context if that is on the memory's device, and otherwise that of the
+//! primary context. A copy of up to 64 KiB may be polled for some microseconds before it is waited for, even in a
+//! context that is set to block.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

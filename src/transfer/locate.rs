@@ -1,4 +1,18 @@
 //! What each end of a copy is, whether it stays inside its allocation, and where the copy is split.
+//!
+//! All of this is checked before a byte moves:
+//!
+//! | the range starts in | it must end within |
+//! |---|---|
+//! | a pool's chunk | the live buffer at that address, by the size that was asked for; a freed buffer is an error |
+//! | `cudaMalloc`, async-pool, managed or pinned memory | that allocation, even if another lies right behind it |
+//! | the part of your own array that `cudaHostRegister` pinned, if the other end is on the host too | the process's private memory. Running past the pinned part costs a look at `/proc/self/maps`. |
+//! | other VMM memory | mappings that follow without a gap in one reservation; the copy is split at their seams |
+//! | plain host memory | nothing can be checked, and an address that CUDA has freed looks the same |
+//!
+//! Null and overlapping ranges are errors; zero bytes succeed at any address. A raw address in a pool is checked in
+//! constant time if it lies in the first 64 KiB of its buffer, or if that buffer is among the last 16 allocations that
+//! the thread met. Otherwise its chunk is walked once. A Rust `Buffer` needs no search.
 
 use std::ops::Range;
 

@@ -1,4 +1,7 @@
 //! The GDRCopy route: the CPU reads and writes device memory through a mapping.
+//!
+//! A progress-safe copy may pin, but calls no other registrar. So if freed memory at the same address still has an NCCL
+//! record, GDRCopy is passed over until a sweep.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 

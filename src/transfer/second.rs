@@ -3,6 +3,9 @@
 //! Streams of one context share the hardware's queues, so a copy on a private stream can sit behind another
 //! stream's copy that waits for a kernel. A context of our own has its own queues. The driver still orders its
 //! copies of `cudaMalloc` memory after the owner's work, but VMM memory has no owner.
+//!
+//! Four threads can use it at once. The driver makes its small writes take turns with running kernels, so they are much
+//! slower than large ones while a kernel runs.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

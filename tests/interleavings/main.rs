@@ -1,5 +1,8 @@
 //! The real cache and pool under shuttle, which picks the thread that runs at each atomic access and lock.
 //! It is empty without `--cfg shuttle`; docs/testing.md has the command.
+//!
+//! The schedules are a sample and not a proof: the race in `a_late_reader_against_another_registrar` takes thousands.
+//! shuttle has ordinary fences in place of `membarrier`, and a mutex in place of a lane's spin lock.
 #![cfg(shuttle)]
 
 mod machine;

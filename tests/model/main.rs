@@ -1,4 +1,8 @@
-//! The fuzz targets' model as seeded property tests. `MODEL_CASES` and `MODEL_SEED` make them search further.
+//! The fuzz targets' model as seeded property tests.
+//!
+//! `MODEL_CASES` is the number of inputs for each test (300), `MODEL_SEED` the seed (1), and `MODEL_SHRINKS` how many
+//! shorter inputs are tried after a failure (1,000). The shortest is run again with a trace. A fault that was found
+//! goes into `found.rs` in that form.
 
 mod found;
 mod world;

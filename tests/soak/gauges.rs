@@ -1,4 +1,16 @@
 //! GPU memory, host memory and descriptors, and how far each may be from where it began.
+//!
+//! | figure | on the simulator | on a GPU |
+//! |---|---|---|
+//! | GPU memory | 0 | 8 MiB |
+//! | Rust's heap, which has all of dunnage's | 192 KiB and 96 blocks | the same |
+//! | Rust's heap between the first round and the last, while the pool lives | 1 MiB | the same |
+//! | `malloc`'s heap | 1 MiB | 16 MiB |
+//! | Resident memory | 64 MiB | the same |
+//! | Descriptors | 0 | 0 |
+//!
+//! On a GPU the soak then makes four communicators without dunnage. What NCCL and the driver keep of each is printed,
+//! and is allowed for each communicator of the soak, though not in Rust's heap.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};

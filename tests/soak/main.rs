@@ -1,5 +1,19 @@
 //! Two processes as NCCL ranks, each with eight threads that mix everything and check every byte.
 //! `docs/testing.md` says how to run it and read it.
+//!
+//! Each rank has one pool and eight threads, which mix stream-ordered and plain buffers, passing streams, graphs,
+//! trims, and four kinds of foreign memory that hooks evict. Any thread may make the next exchange, on pool or foreign
+//! memory, or by a put or a direct copy in a heap, whose buffers any thread frees later. One of the two communicators
+//! is replaced twice a round, with its windows. Every exchange is compared byte for byte. Every other round trusts the
+//! hooks.
+//!
+//! Graphs are captured on bound and bare streams, and any thread destroys them, while the others allocate and free.
+//! Three exchanges in nine are captured: on temporaries of the capture, or on buffers that are then freed and trimmed
+//! while the graph lives, after one launch or none. A round ends with small exchanges until NCCL has let go of those
+//! chunks and both pools are empty.
+//!
+//! One exchange is in flight at a time. Blocking calls, captures and the queuing of an exchange keep out of each
+//! other's way, as CUDA and NCCL require; all else overlaps with all three.
 
 #[path = "../common/mod.rs"]
 mod common;

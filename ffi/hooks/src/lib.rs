@@ -7,6 +7,10 @@
 //!
 //! Nothing here has a constructor, a destructor, a lock, a thread-local or an allocation, so it works before `main`,
 //! at exit, after a fork and inside the loader.
+//!
+//! `dlsym` passes other names on by a jump, which keeps `RTLD_NEXT` right for everyone. The interface to dunnage is in
+//! `src/sys/frees/abi.rs` and never changes, so releases can be mixed. Only `libdunnage_adopt.so`, which is loaded from
+//! the same folder, must be of the same release.
 
 #[cfg(not(all(
     target_os = "linux",

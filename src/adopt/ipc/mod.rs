@@ -3,6 +3,11 @@
 //! A handle names a socket of the exporter, and a mapping there. The importer fetches a descriptor of that mapping's
 //! memory over the socket, and maps all of it. The exporter keeps nothing for a handle, so the memory goes back to the
 //! driver once it has been freed and the importers have closed it.
+//!
+//! MPI closes a peer's freed memory only when new memory takes its address, so under this flag pools keep no released
+//! addresses out of use. The memory reports its device's primary context, and that it is capable of legacy IPC. Memory
+//! with fabric handles does not claim the latter, because UCX then has a way that also works between nodes. NCCL is
+//! told the truth. Setting `SYNC_MEMOPS` on it sets that for the whole context, which needs CUDA 12.1.
 #![forbid(unsafe_code)]
 
 mod exporter;

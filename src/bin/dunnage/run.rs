@@ -1,4 +1,7 @@
 //! `dunnage run`.
+//!
+//! It looks for the library in `../lib` and beside itself, and puts it first in `LD_PRELOAD`, after only a sanitizer's
+//! runtime.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;

@@ -1,4 +1,9 @@
 //! A heap's collective calls. Each begins with a round in which the ranks also tell what they have finished with.
+//!
+//! Shared chunks of up to 32 MiB, and reserved ones, take any buffer. A larger one takes buffers of at least a quarter
+//! of its size, and goes when it is idle and the heap grows by one that can take its place. When a rank is short of
+//! memory, the heap gives back its idle chunks, takes the smallest chunk that will do, and then uses any hole that
+//! fits, before it refuses.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;

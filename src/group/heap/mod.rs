@@ -1,4 +1,7 @@
 //! A group's memory, with the same chunks and offsets on every rank.
+//!
+//! A chunk is a `Part`, as a workspace is. But a workspace is not a small heap: its free is local and gives the memory
+//! back, while only a collective call can shrink a heap.
 #![forbid(unsafe_code)]
 
 mod calls;

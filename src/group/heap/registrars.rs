@@ -1,4 +1,7 @@
 //! Collective registrars: the user's callbacks, which all ranks run together and in one order.
+//!
+//! If the group's pool gives other handle types than a registrar asks for, chunks come from a second pool with the same
+//! options, which has a limit of its own and nothing attached.
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;

@@ -1,4 +1,7 @@
 //! Where a heap's buffers lie. It sees only what all ranks have heard, so it gives the same answers on all.
+//!
+//! It changes only by what a round has told all ranks, taken in the order of the ranks. How far a GPU has got decides
+//! when a rank tells of a free, but all ranks hear that in the same round, so they place alike.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;

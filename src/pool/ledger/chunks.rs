@@ -1,4 +1,8 @@
 //! The chunks that a pool has of the driver, and the steps under way that add or release one.
+//!
+//! An idle chunk leaves service at once, and goes back to the driver when its stamp has finished. If its stream takes
+//! it back before that, it gets the number and seems to have the size that a new chunk would. So placement does not
+//! depend on how far the GPU has got. The end that is hidden like this shows again when memory is short.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -1,4 +1,7 @@
 //! The chunks that have no buffer and stay in service. Lanes hand them in, so that any request can find one.
+//!
+//! The bound on idle memory sees a chunk once all of it is free in one place. One whose parts lie with several streams
+//! waits until a stream runs short, or for a trim.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;

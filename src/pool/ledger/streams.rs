@@ -1,4 +1,11 @@
 //! What the ledger knows of each lane: whose it is, how far its stream has got, and whether it has something to offer.
+//!
+//! A lane that has recorded an event is on offer. A miss visits the lanes on offer in turn, and gives up after eight
+//! that are still busy. A lane with nothing left is withdrawn until its next event, so no call looks at all lanes.
+//!
+//! A capture's lane is found by its stream's handle, because asking for the id would break the capture. A new stream
+//! can inherit that handle, so each free records a captured event, and each later call on the lane waits for it. That
+//! adds no node to the graph.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,4 +1,7 @@
 //! Taking from one lane what it can spare, once its stream has been asked how far it has got.
+//!
+//! That is its finished idle chunks, and its other finished blocks only if it has more than half as much free as live.
+//! Busy streams would otherwise cut each other's chunks into scraps.
 
 use super::free::FreeMemory;
 use super::timeline::Cover;

@@ -1,4 +1,7 @@
 //! What the cache asks of a communicator: registering and deregistering, each when it is ready.
+//!
+//! NCCL does not say whether it found multi-node NVLink, so that is assumed wherever fabric handles work and
+//! `NCCL_MNNVL_ENABLE` is not 0. Memory with a fabric handle and no fd is then not reported as a fallback.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};

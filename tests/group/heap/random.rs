@@ -1,4 +1,8 @@
 //! Random programs. The ranks make the same collective calls, and each frees and delays as it likes.
+//!
+//! They run on 4, 6 and 16 ranks, while one may fail at any driver or NCCL call. Every buffer must have the same chunk
+//! and offset on all ranks, and none may lie where a peer's put or copy is unfinished. `HEAP_SEEDS` is the number of
+//! seeds, 2 by default.
 
 use std::ops::Range;
 use std::sync::Arc;

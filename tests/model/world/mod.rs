@@ -1,8 +1,44 @@
 //! A program that uses pools and registrars in ways decoded from bytes, and knows what it was promised.
 //!
 //! It sees the library only through its public API, and takes the truth from the simulator. To add an operation,
-//! write a `fn(&mut World, &mut Input) -> Step` that makes its library call through [`World::call`], and list it in
-//! [`OPERATIONS`]. What must hold after every step goes in [`World::check`].
+//! write a `fn(&mut World, &mut Input) -> Step` that makes its library call through [`World::call`], or `World::call_on` if
+//! it is given a stream, and list it at the end of [`OPERATIONS`]. What must hold after every step goes in [`World::check`].
+//!
+//! An input is a single-threaded program: 16 bytes choose the machine, and each further 16 bytes are one step. The
+//! `cache` and `pool` targets draw on the same operations with different weights.
+//!
+//! | area | what the program does |
+//! |---|---|
+//! | Pools | Makes and drops up to four on one device, with limits, small devices and the VMM and `cuMemAlloc` backings; reserves; trims. |
+//! | Buffers | Allocates and frees plainly and on bare, bound, legacy and per-thread streams; frees on other streams, or as finished; marks; frees wrongly. |
+//! | Streams | Destroys them while busy; binds and unbinds; captures, launches and destroys graphs, some with NCCL operations; uses a second device. |
+//! | The device | Resets it under live pools, buffers and leases, also after a kernel fault. |
+//! | Foreign memory | Allocates VMM, `cuMemAlloc`, async-pool, managed and pinned memory; frees and replaces it, with and without notice. |
+//! | Registrars | Makes, attaches, detaches, closes, drops and abandons custom, NCCL and GDRCopy ones, with budgets. |
+//! | Leases | Acquires, looks up, holds, releases, and passes tokens. |
+//! | Disturbances | During any call, driver calls may fail, and callbacks may fail, panic or call back into dunnage. |
+//!
+//! It checks that:
+//!
+//! - A lease is of the memory that is at its address now, and stays registered while it is held.
+//! - Each registration is undone once, and before its chunk is unmapped. Live memory keeps its NCCL record.
+//! - A chunk stays mapped under a record that a graph left in NCCL, and new memory is not registered under one.
+//! - Budgets hold, eviction goes oldest first, and a budget refuses only when there is no room.
+//! - An allocation is refused only if no free block fits, and releasing the idle chunks of every pool would not make
+//!   room. In stream order, a chunk with memory that no event covers yet does not count. In a capture, a refusal is
+//!   checked only when all queued work has finished.
+//! - A call queues work only on a stream that it was given, or that a mark on that buffer named.
+//! - Buffers are aligned, do not overlap, lie in one region, and are registered with all that is attached.
+//! - Memory is neither reused nor released before the work and graphs that use it have ended.
+//! - Stream-ordered calls do not block where they promise not to, and captures stay valid.
+//! - The caller's context and capture mode are as they were, the library's own invariants hold, and the simulator has
+//!   seen no breach. At the end nothing has leaked.
+//!
+//! The simulator runs work only when something waits for it. Each use of a buffer queues a host function that sets a
+//! flag, and the next owner of that memory queues one that looks at the flag, so a missing wait shows.
+//!
+//!
+//! Not modelled: forks, host NUMA pools, sharing, groups, transfers, and more than one NCCL rank.
 
 /// Prints a line of the trace, if one was asked for.
 macro_rules! note {
