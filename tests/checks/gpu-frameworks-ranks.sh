@@ -8,9 +8,7 @@ needs_gpu
 . tests/checks/support/mpi.sh
 for module in torch cupy mpi4py; do needs_module $module; done
 
-for example in cupy_fft heap; do
-    start $example launch 2 python3 examples/python/$example.py
-done
+for example in cupy_fft heap; do launch 2 python3 examples/python/$example.py; done
 for mode in native whole attached; do
     for rank in 0 1; do
         start $mode$rank timeout 120 python3 tests/checks/gpu/whole_ranks.py $mode $rank "$DUNNAGE_SCRATCH/$mode.store"

@@ -9,8 +9,13 @@ for example in arrays torch_mempool cupy_allocator; do
     start "$example.py" timeout 120 python3 "examples/python/$example.py"
 done
 cases=(mempool unrecorded whole cupy arrays)
-python3 -c 'import dunnage.cuda_core' 2>/dev/null && cases+=(cuda_core)
-has_module nccl.core && cases+=(nccl4py)
+for optional in cuda_core:dunnage.cuda_core nccl4py:nccl.core; do
+    if python3 -c "import ${optional#*:}" 2>/dev/null; then
+        cases+=("${optional%:*}")
+    else
+        echo "${optional%:*}: left out, as ${optional#*:} cannot be imported"
+    fi
+done
 for case in "${cases[@]}"; do
     DUNNAGE_POOL_LIMIT=2G start "$case" timeout 120 python3 tests/checks/gpu/adapters.py "$case"
 done
