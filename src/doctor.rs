@@ -13,8 +13,8 @@ use crate::sys::Platform;
 use crate::sys::nccl::version_text;
 use crate::sys::vmm::Physical;
 use crate::{
-    Backing, Buffer, Device, Error, Gdrcopy, GdrcopyOptions, HandlePolicy, Pool, PoolOptions, Result,
-    Runtime, Settings,
+    Backing, Buffer, Device, Error, Gdrcopy, GdrcopyOptions, HandlePolicy, HookSource, Pool, PoolOptions,
+    Result, Runtime, Settings,
 };
 
 /// NCCL maps registered buffers into the other ranks of a node since 2.23.
@@ -83,8 +83,7 @@ impl Diagnosis {
             .zip(driver)
             .into_iter()
             .for_each(|(nccl, driver)| diagnosis.note_routes(nccl, driver));
-        let settings = Settings::from_env().map(|_| "every DUNNAGE_* variable is valid or unset".into());
-        diagnosis.note("settings", None, settings);
+        diagnosis.note("settings", None, try_settings(runtime.as_ref().ok()));
         if let Ok(runtime) = runtime {
             // What is installed on this machine says nothing about an embedded simulator.
             if runtime.0.platform.frees().is_installed() {
@@ -170,6 +169,22 @@ impl fmt::Display for Diagnosis {
         }
         Ok(())
     }
+}
+
+fn try_settings(runtime: Option<&Runtime>) -> Result<String> {
+    let lacks_hooks = |runtime: &Runtime| {
+        runtime.0.platform.frees().is_installed() && runtime.hooks().source != Some(HookSource::Preload)
+    };
+    if Settings::from_env()?.answers_ipc() && runtime.is_some_and(lacks_hooks) {
+        return Err(Error::invalid(
+            "DUNNAGE_ZERO_COPY or DUNNAGE_IPC is on, but has no effect, as the hooks library is not preloaded. Start \
+             programs with `dunnage run --`, or put it in LD_PRELOAD.",
+        ));
+    }
+    Ok(match Settings::unknown_variables().join(", ").as_str() {
+        "" => "every DUNNAGE_* variable is valid or unset".into(),
+        unknown => format!("these are not settings and have no effect, so check their spelling: {unknown}"),
+    })
 }
 
 fn sample(device: &Device, options: PoolOptions) -> Result<Buffer<u8>> {

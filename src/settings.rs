@@ -22,7 +22,6 @@ macro_rules! settings {
         }
 
         impl Settings {
-            #[cfg(test)]
             const VARIABLES: &[&str] = &[$(stringify!($variable)),*];
 
             fn read(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
@@ -59,6 +58,16 @@ settings! {
 impl Settings {
     pub(crate) fn answers_ipc(&self) -> bool {
         [self.ipc, self.zero_copy].contains(&Some(true))
+    }
+
+    /// The `DUNNAGE_*` variables that neither we nor the stand-ins read. They are no error, as a site may have its own.
+    pub(crate) fn unknown_variables() -> Vec<String> {
+        let is_known = |name: &str| {
+            Self::VARIABLES.contains(&name)
+                || ["DUNNAGE_REPORT", "DUNNAGE_SIM_PROFILE", "DUNNAGE_SIM_FAULTS"].contains(&name)
+        };
+        let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+        names.filter(|name| name.to_uppercase().starts_with("DUNNAGE_") && !is_known(name)).collect()
     }
 
     /// Reads the environment. An empty variable counts as unset, and a bad value is an error that names it.

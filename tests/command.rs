@@ -75,6 +75,13 @@ fn a_bad_setting_is_a_finding() {
 }
 
 #[test]
+fn a_misspelt_setting_is_named() {
+    let output = dunnage().args(["doctor", "--json", "--sim"]).env("DUNNAGE_POOL_LIMT", "1M").output();
+    let (ok, detail) = finding(&output.unwrap(), "settings");
+    assert!(ok && detail.contains("DUNNAGE_POOL_LIMT"), "{detail}");
+}
+
+#[test]
 fn a_broken_stub_or_old_library_is_named() {
     let folder: PathBuf = std::env::temp_dir().join(format!("dunnage-doctor-{}", std::process::id()));
     for (library, source, name, words) in [

@@ -1,6 +1,6 @@
 /* Workspace that is registered with an NCCL communicator before it is handed out.
  *
- *     cc workspace.c $(pkg-config --cflags --libs dunnage) -lnccl -lcuda
+ *     cc workspace.c $(pkg-config --cflags --libs dunnage) -Wl,-rpath,$(dunnage paths lib) -lnccl -lcuda
  *
  * Without a GPU, add the package dunnage-sim in place of the last two. One rank keeps this short. */
 #include <cuda.h>

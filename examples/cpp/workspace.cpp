@@ -1,6 +1,6 @@
 // Owning types: a pool attached to an NCCL communicator, and buffers that free themselves in stream order.
 //
-//     c++ workspace.cpp $(pkg-config --cflags --libs dunnage) -lnccl -lcuda
+//     c++ workspace.cpp $(pkg-config --cflags --libs dunnage) -Wl,-rpath,$(dunnage paths lib) -lnccl -lcuda
 //
 // Without a GPU, add the package dunnage-sim in place of the last two. One rank keeps this short.
 #include <cuda.h>

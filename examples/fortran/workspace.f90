@@ -1,6 +1,6 @@
 ! Workspace that is registered with an NCCL communicator before it is handed out.
 !
-!     gfortran $(pkg-config --variable=fortran_source dunnage) workspace.f90 $(pkg-config --libs dunnage) -lnccl -lcuda
+!     gfortran $(pkg-config --variable=fortran_source dunnage) workspace.f90 $(pkg-config --libs dunnage) -Wl,-rpath,$(dunnage paths lib) -lnccl -lcuda
 !
 ! Without a GPU, add the package dunnage-sim in place of the last two. One rank keeps this short.
 program workspace

@@ -3,7 +3,7 @@
  * It tries every process grid by every route that is open. One heap serves them all, with windows on each grid's row
  * and column communicators. Every transpose X -> Y -> Z is checked in full. Building it needs NCCL 2.29 or later.
  *
- *   mpicc autotune.c $(pkg-config --cflags --libs dunnage) -lnccl -lcuda -o autotune
+ *   mpicc autotune.c $(pkg-config --cflags --libs dunnage) -Wl,-rpath,$(dunnage paths lib) -lnccl -lcuda -o autotune
  *   mpirun -np 4 ./autotune [NX NY NZ]
  */
 #define _POSIX_C_SOURCE 200112L

@@ -1,6 +1,6 @@
 /* Two ranks swap GPU buffers through an MPI that is not CUDA-aware. MPI only ever sees pinned bounce buffers.
  *
- *     mpicc exchange.c $(pkg-config --cflags --libs dunnage) -o exchange
+ *     mpicc exchange.c $(pkg-config --cflags --libs dunnage) -Wl,-rpath,$(dunnage paths lib) -o exchange
  *     mpirun -np 2 ./exchange [DEVICES]
  *
  * Rank r uses device r % DEVICES; by default both use device 0.

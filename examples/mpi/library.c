@@ -3,7 +3,7 @@
  * The library shares the program's communicator, hands out workspaces as plain pointers, and autotunes on communicators
  * that come and go while buffers are live. It is finalised before the program frees those. It keeps no table of handles.
  *
- *   mpicc library.c $(pkg-config --cflags --libs dunnage) -lnccl -lcuda -o library
+ *   mpicc library.c $(pkg-config --cflags --libs dunnage) -Wl,-rpath,$(dunnage paths lib) -lnccl -lcuda -o library
  *   mpirun -np 2 ./library
  */
 #include <cuda.h>

@@ -328,8 +328,8 @@ typedef struct dunnage_registrar_ops {
     size_t max_bytes;
     // The most registrations to keep.
     size_t max_entries;
-    // The most that one registration covers, a multiple of 64 KiB. Larger regions are registered in pieces, and no
-    // longer range can be acquired.
+    // The most that one registration covers, a multiple of 64 KiB. Larger regions are registered in pieces, and one
+    // acquire can cover at most that much.
     size_t piece_bytes;
 } dunnage_registrar_ops;
 
@@ -689,7 +689,7 @@ typedef struct dunnage_pool_stats {
     size_t peak_reserved_bytes;
     // The bytes of chunks with no buffer in them, which a trim releases unless they are leased.
     size_t idle_bytes;
-    // How much could be allocated in all: what is free in the pool, and what the device and the limit leave.
+    // The largest buffer that could be allocated now, from the pool's free memory and what the device and the limit leave.
     size_t obtainable_bytes;
     // Freed bytes that a graph still holds.
     size_t graph_bytes;

@@ -160,7 +160,11 @@ impl RegistrarCore {
     }
 
     pub(super) fn leased(&self) -> Error {
-        Error::Busy(format!("a lease on {} is still held. Release it first.", self.name))
+        Error::Busy(format!(
+            "a lease on {} is still held. Release it first. If it is a window's, remove that from its heap, or free its \
+             workspace.",
+            self.name
+        ))
     }
 
     pub(super) fn over_budget(&self, bytes: usize) -> Error {

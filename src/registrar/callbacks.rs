@@ -47,8 +47,8 @@ impl RegistrarOptions {
 
     budget_setters!();
 
-    /// The most that one registration covers, a multiple of 64 KiB. Larger regions are registered in pieces, and no
-    /// longer range can be acquired.
+    /// The most that one registration covers, a multiple of 64 KiB. Larger regions are registered in pieces, and one
+    /// acquire can cover at most that much.
     pub fn piece_bytes(mut self, bytes: usize) -> Self {
         self.piece_bytes = Some(bytes);
         self

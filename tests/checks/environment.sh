@@ -24,6 +24,12 @@ prints 'IMEX' DUNNAGE_HANDLES=fabric
 prints 'DUNNAGE_POOL_LIMIT is "lots". Set it to a size' DUNNAGE_POOL_LIMIT=lots
 prints 'dunnage INFO: ' DUNNAGE_LOG=info
 
+dunnage=$DUNNAGE_PREFIX/bin/dunnage
+! on_sim env DUNNAGE_ZERO_COPY=on "$dunnage" doctor --require settings &>/dev/null || fail "doctor misses that no hooks are preloaded"
+on_sim "$dunnage" run --zero-copy -- "$dunnage" doctor --require settings >/dev/null
+[[ $("$dunnage" run echo --zero-copy 2>&1) == 'dunnage: --zero-copy comes after'*$'\n--zero-copy' ]] || fail "a misplaced flag"
+[[ $("$dunnage" run -- echo --zero-copy 2>&1) == --zero-copy ]] || fail "the program's own flag"
+
 prints 'out of memory' DUNNAGE_SIM_PROFILE=device_bytes=1M
 prints 'cuMemSetAccess returned UNKNOWN' DUNNAGE_SIM_FAULTS='gdr_map=12, cuMemSetAccess=999@1'
 prints 'UNKNOWN' DUNNAGE_SIM_FAULTS=any@1

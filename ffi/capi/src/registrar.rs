@@ -69,8 +69,8 @@ pub struct dunnage_registrar_ops {
     max_bytes: usize,
     /// The most registrations to keep.
     max_entries: usize,
-    /// The most that one registration covers, a multiple of 64 KiB. Larger regions are registered in pieces, and no
-    /// longer range can be acquired.
+    /// The most that one registration covers, a multiple of 64 KiB. Larger regions are registered in pieces, and one
+    /// acquire can cover at most that much.
     piece_bytes: usize,
 }
 versioned!(dunnage_registrar_ops);

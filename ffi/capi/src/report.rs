@@ -34,7 +34,7 @@ pub struct dunnage_pool_stats {
     peak_reserved_bytes: usize,
     /// The bytes of chunks with no buffer in them, which a trim releases unless they are leased.
     idle_bytes: usize,
-    /// How much could be allocated in all: what is free in the pool, and what the device and the limit leave.
+    /// The largest buffer that could be allocated now, from the pool's free memory and what the device and the limit leave.
     obtainable_bytes: usize,
     /// Freed bytes that a graph still holds.
     graph_bytes: usize,

@@ -103,8 +103,22 @@ fn settings(arguments: &Arguments) -> Result<Vec<(&'static str, OsString)>, Stri
     Ok(settings)
 }
 
+/// One of our flags after the program is the program's, which is probably a mistake unless `--` says so. It cannot be
+/// refused, as the program may have a flag of that name.
+fn warn_of_misplaced_flag(command: &[OsString]) {
+    let misplaced = command.iter().find(|word| *word == "--zero-copy" || *word == "--ipc");
+    if let Some(flag) = misplaced.filter(|_| std::env::args_os().all(|word| word != "--")) {
+        eprintln!(
+            "dunnage: {} comes after the program, which gets it. Put it before the program, or put -- before the program \
+             if that is meant.",
+            flag.display()
+        );
+    }
+}
+
 /// It replaces this process, so the launcher's signals, descriptors and exit status are the program's.
 pub fn run(arguments: Arguments) -> Result<(), String> {
+    warn_of_misplaced_flag(&arguments.command);
     let settings = settings(&arguments)?;
     let library = arguments.library.map_or_else(installed, Ok)?;
     let library = library.canonicalize().map_err(|error| format!("{}: {error}", library.display()))?;
@@ -120,7 +134,9 @@ pub fn run(arguments: Arguments) -> Result<(), String> {
     let (program, rest) = arguments.command.split_first().expect("the parser requires a program");
     let error =
         Command::new(program).args(rest).envs(settings).env("LD_PRELOAD", OsStr::from_bytes(&preload)).exec();
-    Err(format!("cannot run {}: {error}", program.display()))
+    let remedy =
+        if error.kind() == std::io::ErrorKind::NotFound { ". Give its path, as in ./solver." } else { "" };
+    Err(format!("cannot run {}: {error}{remedy}", program.display()))
 }
 
 #[cfg(test)]

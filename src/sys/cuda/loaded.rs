@@ -33,7 +33,7 @@ impl Loaded {
             library: "the CUDA driver",
             cause,
             remedy: "Install the NVIDIA driver, or give the container access to the GPU. Without a GPU, use the simulator: \
-                     `dunnage::sim` in Rust, or PREFIX/lib/dunnage/sim on LD_LIBRARY_PATH.",
+                     `dunnage::sim` in Rust, or LD_LIBRARY_PATH=$(dunnage paths sim).",
         })?;
         // SAFETY: the symbols come from the driver, which is never unloaded.
         unsafe { Self::resolve(&|name| library.symbol(name)) }
