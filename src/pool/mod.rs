@@ -113,6 +113,7 @@ impl Inner {
     /// **Blocking.** Returns the bytes that went back to the driver.
     fn release_all_but(&self, keep: usize, by: Readiness) -> Result<usize> {
         let pool = &self.executor;
+        pool.tenants.tidy();
         self.device.runtime.0.pools.tidy(true);
         if pool.lock().chunks.counts().reserved == 0 {
             return Ok(0);
@@ -342,7 +343,6 @@ impl Pool {
     /// the bytes released. Chunks that a lease or a graph holds stay, and the [statistics](Self::stats) show them.
     pub fn trim(&self, keep_bytes: usize) -> Result<usize> {
         not_forked()?;
-        self.0.executor.tenants.tidy();
         let released = self.0.release_all_but(keep_bytes, Readiness::Now)?;
         self.0.executor.lock().start_anew();
         Ok(released)
@@ -361,6 +361,13 @@ impl Pool {
             self.0.release_all();
             self.0.device.runtime.0.pools.end(&self.0.executor);
         }
+    }
+
+    /// For libdunnage: frees the chunks of heaps that have ended, which count as live buffers. If there are any, it is
+    /// **blocking**.
+    #[doc(hidden)]
+    pub fn free_ended_heaps(&self) {
+        self.0.executor.tenants.tidy();
     }
 
     /// For libdunnage: whether any buffer is live. It calls no driver.

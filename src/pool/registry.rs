@@ -29,7 +29,7 @@ pub(crate) struct Registry {
     pools: Mutex<Pools>,
     /// Held while chunks go back for an outsider, so that a second one does not try again before they have gone.
     relieving: Mutex<()>,
-    pub(super) tenants: Arc<Tenants>,
+    pub(crate) tenants: Arc<Tenants>,
 }
 
 impl Registry {

@@ -22,6 +22,15 @@ impl<'a> Search<'a> {
     /// Returns the address of the buffer or the reservation.
     #[inline(never)]
     pub(super) fn run(pool: &'a Executor, goal: Goal, taker: Taker<'a>) -> Result<usize> {
+        match Self::run_once(pool, goal, taker) {
+            Err(error) if error.is_shortage() && matches!(taker, Taker::Plain) && pool.tenants.tidy() => {
+                Self::run_once(pool, goal, taker)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn run_once(pool: &'a Executor, goal: Goal, taker: Taker<'a>) -> Result<usize> {
         pool.context().check()?;
         let mut search =
             Self { pool, goal, taker, tried: Tried::default(), offers: None, returned: pool.returned() };

@@ -27,15 +27,15 @@ pub(crate) trait Tenant: Send + Sync {
     /// Keeps the buffer from being reused before `stream`, and any graph that it is capturing, has finished with it.
     fn mark(&self, address: usize, stream: StreamRef<'_>) -> Result<()>;
 
-    /// **Blocking.** Gives its buffers back, if it has ended and can do so by now.
-    fn tidy(&self);
+    /// **Blocking** if it has ended. Gives its buffers back, if it has ended and can do so by now, and says whether it did.
+    fn tidy(&self) -> bool;
 }
 
 type Table = BTreeMap<usize, (usize, Arc<dyn Tenant>)>;
 
 /// Those of one runtime.
 #[derive(Default)]
-pub(super) struct Tenants {
+pub(crate) struct Tenants {
     /// Spares programs that have none the lock.
     is_in_use: AtomicBool,
     /// Each buffer's end and tenant, by its start. No other lock is taken under it, and no tenant is dropped.
@@ -61,9 +61,13 @@ impl Tenants {
         (address < *end).then(|| tenant.clone())
     }
 
-    /// **Blocking.**
-    pub(super) fn tidy(&self) {
+    /// **Blocking** if one has ended. A tenant that ends under a graph or in a collector cannot give its buffers back then,
+    /// so each blocking call that they could stand in the way of does this. Says whether any came back.
+    pub(crate) fn tidy(&self) -> bool {
+        if !self.is_in_use.load(Relaxed) {
+            return false;
+        }
         let table = self.table.read().unwrap_or_else(PoisonError::into_inner).clone();
-        table.values().for_each(|(_, tenant)| tenant.tidy());
+        table.values().filter(|(_, tenant)| tenant.tidy()).count() > 0
     }
 }

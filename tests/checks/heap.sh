@@ -4,7 +4,7 @@ source tests/checks/support/common.sh
 source tests/checks/support/mpi.sh
 needs mpicc && needs mpifort && needs "${FC:-gfortran}"
 
-for name in random three_ways misuse; do
+for name in random three_ways misuse late; do
     CC=mpicc build_c $name -O1 -Itests/checks/heap/nvshmem tests/checks/heap/$name.c
 done
 CC=mpicc build_c bench -Itests/checks/heap benches/heap_mpi.c
@@ -19,6 +19,7 @@ run() { launch "$1" "$DUNNAGE_SCRATCH/$2" "${@:3}" >"$log" 2>&1 || { cat "$log" 
 "$DUNNAGE_SCRATCH/owners"
 run 3 module
 run 3 misuse
+run 2 late
 run 2 bench
 expect "$log" 'withheld'
 run 2 random

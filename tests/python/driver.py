@@ -35,6 +35,11 @@ def stream(non_blocking=True):
     return make("cuStreamCreate", int(non_blocking))
 
 
+def end_capture(on):
+    call("cuStreamEndCapture", on, c.byref(graph := c.c_void_p()))
+    return graph
+
+
 def fill(ptr, value, on=0):
     call("cuMemsetD8Async", ptr, value, 8, on)
 

@@ -3,7 +3,7 @@
 import unittest
 
 import dunnage
-from driver import MIB, Case, Communicator, call, count, fill, read
+from driver import MIB, Case, Communicator, call, count, end_capture, fill, read, stream
 from mpi4py import MPI
 
 world = MPI.COMM_WORLD
@@ -68,6 +68,20 @@ class Heaps(Case):
             group.heap(windows=["wrong" if world.rank else self.comm])
         with self.assertRaisesRegex(MemoryError, "rank 1"):
             group.heap().empty(512 * MIB, "u1")
+
+    def test_one_ranks_bad_argument_leaves_nobody_waiting(self):
+        with dunnage.Group(world, self.pool).heap() as heap:
+            for collective in heap.empty, heap.reserve:
+                with self.assertRaises(ValueError if world.rank else dunnage.Error):
+                    collective(-1 if world.rank else 8)
+            self.assertEqual(heap.empty(8, "u1").nbytes, 8)
+
+    def test_an_array_that_outlives_its_heap_breaks_no_capture(self):
+        with dunnage.Group(world, self.pool).heap() as heap:
+            arrays = [heap.empty(8), heap.empty(8)]
+        call("cuStreamBeginCapture_v2", capturing := stream(), 0)
+        arrays.clear()
+        call("cuGraphDestroy", end_capture(capturing))
 
     def test_an_exception_on_one_rank_leaves_without_the_other(self):
         heap = dunnage.Group(world, self.pool).heap(windows=[self.comm])

@@ -152,6 +152,7 @@ pub unsafe extern "C" fn dunnage_pool_create(
 pub extern "C" fn dunnage_pool_destroy(pool: *mut dunnage_pool) -> dunnage_status {
     call(|| {
         let object = handle::get(pool)?;
+        object.pool.free_ended_heaps();
         let stats = object.pool.stats();
         let (count, what) =
             match (stats.live_buffers, Arc::strong_count(&object.bindings) - 1, stats.leased_bytes) {

@@ -1,15 +1,17 @@
 """Ranks that allocate together, and their symmetric heap."""
 
+import contextlib
 import ctypes as c
+import functools
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import _arguments, raw
 from ._arguments import Size
 from ._array import Array, Buffer, set_aside
 from ._layout import Layout, Shape
-from ._library import output
+from ._library import Error, output
 from ._nccl import Registrar
 from ._owner import Handle, when_collected
 from ._pool import Pool
@@ -37,7 +39,7 @@ def _all_gather_over(comm: Any) -> object:
 class Group(Handle):
     """Collective. The ranks of an mpi4py communicator, or of any that `Pool.attach` takes, each with its own pool.
 
-    All ranks make the collective calls in the same order. Such a call raises the same error on all of them.
+    All ranks make the collective calls in the same order. A failure on one of them raises an error on all.
     """
 
     def __init__(self, comm: Any, pool: Pool) -> None:
@@ -109,13 +111,23 @@ class Heap(Handle):
 
     def empty(self, shape: Shape, dtype: object = "float64") -> Array:
         """Collective. An array with unspecified contents. Each rank drops its own when it likes."""
-        layout = Layout(shape, dtype)
+        with self._in_step(functools.partial(output, raw.heap_alloc)):
+            layout = Layout(shape, dtype)
         ptr = output(raw.heap_alloc, self, layout.nbytes)
         return Array(Buffer(ptr, self._device, self._free, self), layout, ptr)
 
     def _free(self, ptr: int) -> None:
-        # Only a blocking free gives a closed heap's memory back.
-        (set_aside if self._finalizer.alive else raw.free)(ptr)
+        set_aside(ptr)
+
+    @contextlib.contextmanager
+    def _in_step(self, call: Callable[..., object]) -> Iterator[None]:
+        """If this rank's arguments are bad, it still meets the others in `call`, with a size that none can have."""
+        try:
+            yield
+        except (TypeError, ValueError):
+            with contextlib.suppress(Error):
+                call(self, _arguments.SIZE_MAX)
+            raise
 
     def window(self, array: Array, comm: object) -> tuple[int, int]:
         """The ncclWindow_t of `comm` that holds an array, and the offset in it, as ncclPutSignal takes them."""
@@ -131,11 +143,15 @@ class Heap(Handle):
 
     def reserve(self, size: Size) -> None:
         """Collective. Makes sure that this much is free in one piece."""
-        raw.heap_reserve(self, _arguments.size("size", size))
+        with self._in_step(raw.heap_reserve):
+            count = _arguments.size("size", size)
+        raw.heap_reserve(self, count)
 
     def trim(self, keep: Size = 0) -> None:
         """Collective. Gives back the memory that all ranks have freed."""
-        raw.heap_trim(self, _arguments.size("keep", keep))
+        with self._in_step(raw.heap_trim):
+            count = _arguments.size("keep", keep)
+        raw.heap_trim(self, count)
 
     def stats(self) -> raw.heap_stats:
         """What it holds on this rank."""

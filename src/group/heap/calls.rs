@@ -183,7 +183,8 @@ impl<'a> Session<'a> {
     }
 
     pub(super) fn trim(&mut self, keep_bytes: usize) -> Result<usize> {
-        let keep_bytes = most(&self.open(Ok((keep_bytes as u64, 0)))?);
+        let waited = self.backlog.wait_for_launches(&self.state.buffers, self.state.group.pool());
+        let keep_bytes = most(&self.open(waited.map(|()| (keep_bytes as u64, 0)))?);
         self.free_all()?;
         let mut idle = self.space.idle();
         let mut room = keep_bytes;

@@ -266,9 +266,19 @@ impl Backlog {
         self.finished.drain(..count);
     }
 
+    /// **Blocking** if a graph holds a free. A graph that was destroyed lives on until its last launch has finished.
+    pub(super) fn wait_for_launches(&mut self, buffers: &Buffers, pool: &Pool) -> Result<()> {
+        self.take_in(buffers, Effort::Look);
+        if !self.in_graphs.is_empty() {
+            pool.synchronize()?;
+            self.take_in(buffers, Effort::Look);
+        }
+        Ok(())
+    }
+
     /// **Blocking.** Waits for the work of all frees, unless a graph has one. Says whether none is left.
     pub(super) fn wait_out(&mut self, buffers: &Buffers, pool: &Pool) -> Result<bool> {
-        self.take_in(buffers, Effort::Look);
+        self.wait_for_launches(buffers, pool)?;
         while self.in_graphs.is_empty() && !self.running.is_empty() {
             self.wait_for_oldest(pool)?;
             self.running.pop_front();

@@ -92,15 +92,15 @@ impl Tenant for State {
         self.buffers.mark(address, Uses::marked(stream, self.group.pool().device().context())?)
     }
 
-    fn tidy(&self) {
+    fn tidy(&self) -> bool {
         if self.has_handle.load(SeqCst) || self.buffers.counts().0 > 0 {
-            return;
+            return false;
         }
         let is_unused = |agreed: &mut Agreed| {
             // After an error, releasing a chunk waits again, and keeps it if that fails too.
             agreed.backlog.wait_out(&self.buffers, self.group.pool()).unwrap_or(true)
         };
         let ended = self.agreed().take_if(is_unused);
-        ended.into_iter().for_each(|agreed| agreed.chunks.release_all());
+        ended.map(|agreed| agreed.chunks.release_all()).is_some()
     }
 }

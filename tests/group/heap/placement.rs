@@ -182,6 +182,28 @@ fn mistakes_are_named_and_lose_no_free() {
 }
 
 #[test]
+fn a_graph_that_was_destroyed_while_running_is_waited_for() {
+    for is_trimmed in [true, false] {
+        job(2, all(""), |process| {
+            let (heap, stream) = (heap_of(process), stream_of(process));
+            let buffer = heap.alloc::<u8>(KIB).unwrap();
+            let graph = process.rig.capture(&stream, || {
+                process.rig.fill(&stream, buffer.address(), 1, KIB);
+                buffer.tie_to_graph(&stream).unwrap();
+            });
+            graph.launch(&stream);
+            drop(graph);
+            buffer.free_on(&stream).unwrap();
+            match is_trimmed {
+                true => assert_eq!(heap.trim(0).unwrap(), 32 * MIB),
+                false => drop(heap),
+            }
+            assert_eq!(process.pool.stats().live_buffers, 0);
+        });
+    }
+}
+
+#[test]
 fn a_dropped_heap_goes_with_its_last_buffer_or_graph() {
     job(2, all(""), |process| {
         let (heap, stream) = (heap_of(process), stream_of(process));
