@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 
 use dashmap::DashMap;
@@ -32,6 +33,8 @@ pub(crate) struct Shared {
     pub(crate) platform: Box<dyn Platform>,
     pub(crate) settings: Settings,
     pub(crate) quarantine: SharedQuarantine,
+    /// For an unmodified program, which unmaps only memory whose work has finished, and does not expect that call to wait.
+    pub(crate) unmaps_are_idle: AtomicBool,
     pub(crate) pools: Arc<Registry>,
     /// The communicators that have an open registrar, each with what a further holder of that needs.
     pub(crate) communicators: DashMap<RawComm, (Arc<RegistrarCore>, Weak<Holders>), FxBuildHasher>,
@@ -82,6 +85,7 @@ impl Runtime {
             platform: Box::new(platform),
             settings,
             quarantine: SharedQuarantine::default(),
+            unmaps_are_idle: false.into(),
             pools: Arc::default(),
             communicators: DashMap::with_hasher_and_shard_amount(FxBuildHasher, 2),
             fallbacks: Mutex::default(),

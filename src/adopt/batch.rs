@@ -10,9 +10,9 @@ use std::sync::Arc;
 use super::communicator::{Communicator, Locked};
 use super::homes::Home;
 use super::operands::{Copy, Plan};
-use crate::sys::NcclError;
 use crate::sys::nccl::Operation;
-use crate::{Error, Result, StreamRef};
+use crate::sys::{Event, NcclError};
+use crate::{RawComm, RawStream, Result, StreamRef};
 
 #[derive(Default)]
 struct Group {
@@ -28,20 +28,31 @@ thread_local! {
 #[derive(Default)]
 pub(super) struct Batch {
     locks: Vec<Locked>,
+    /// The streams of a group, each once for each communicator.
+    streams: Vec<(RawComm, RawStream)>,
+    /// The status of the first operation that never reached NCCL. As with NCCL's own errors, it is the group's too.
+    refusal: Option<i32>,
     /// Those that have copies.
     plans: Vec<(Arc<Home>, Plan)>,
 }
 
-fn stream_of(operation: &Operation) -> StreamRef<'static> {
+/// `stream` is that of an operation in this batch.
+fn borrow(stream: RawStream) -> StreamRef<'static> {
     // SAFETY: NCCL uses the stream until the operation's group has ended, and so do we.
-    unsafe { StreamRef::from_raw(operation.stream.0 as *mut _) }
+    unsafe { StreamRef::from_raw(stream.0 as *mut _) }
+}
+
+/// Makes later work on `waiter` follow the work that `leader` has now.
+fn follow(home: &Home, waiter: RawStream, leader: RawStream) -> Result<()> {
+    let event = Event::new(home.context())?;
+    event.record(borrow(leader)).and_then(|()| borrow(waiter).wait(home.context(), &event))
 }
 
 fn queue(home: &Home, operation: &Operation, copy: &Option<Copy>) -> Result<()> {
     let Some(Copy { to, from, bytes }) = *copy else { return Ok(()) };
     let _current = home.context().enter()?;
     // SAFETY: each end is a live stage, or an operand that the program keeps until the operation has finished.
-    Ok(unsafe { home.context().cuda().copy_async(to, from, bytes, stream_of(operation).raw()) }?)
+    Ok(unsafe { home.context().cuda().copy_async(to, from, bytes, operation.stream) }?)
 }
 
 pub(super) fn is_accepted(status: i32) -> bool {
@@ -50,6 +61,15 @@ pub(super) fn is_accepted(status: i32) -> bool {
 
 pub(super) fn start_group() {
     GROUP.with_borrow_mut(|group| group.depth += 1);
+}
+
+/// Notes that an operation has failed before it reached NCCL.
+pub(super) fn note_refusal(status: i32) {
+    GROUP.with_borrow_mut(|group| {
+        if group.depth > 0 {
+            group.batch.refusal.get_or_insert(status);
+        }
+    });
 }
 
 /// Gives the group's operations if it is the outermost.
@@ -68,13 +88,14 @@ pub(super) fn enqueue(
 ) -> Result<i32> {
     let is_held =
         GROUP.with_borrow(|group| group.batch.locks.iter().any(|held| Arc::ptr_eq(&held.0, communicator)));
-    let (lock, stream) = ((!is_held).then(|| communicator.lock()).transpose()?, stream_of(&operation));
+    let (lock, stream) = ((!is_held).then(|| communicator.lock()).transpose()?, borrow(operation.stream));
     let plan = Plan::new(communicator, operation, stream)?;
     if GROUP.with_borrow(|group| group.depth == 0) {
         if !plan.has_copies() {
             return Ok(call(&plan));
         }
-        let batch = Batch { locks: Vec::from_iter(lock), plans: vec![(communicator.home.clone(), plan)] };
+        let plans = vec![(communicator.home.clone(), plan)];
+        let batch = Batch { locks: Vec::from_iter(lock), plans, ..Batch::default() };
         let status = batch.copy_in().map(|()| call(&batch.plans[0].1));
         return batch.finish(status);
     }
@@ -85,6 +106,9 @@ pub(super) fn enqueue(
     GROUP.with_borrow_mut(|group| {
         let batch = &mut group.batch;
         batch.locks.extend(lock);
+        if !batch.streams.contains(&(operation.comm, operation.stream)) {
+            batch.streams.push((operation.comm, operation.stream));
+        }
         if plan.has_copies() {
             batch.plans.push((communicator.home.clone(), plan));
         }
@@ -93,15 +117,32 @@ pub(super) fn enqueue(
 }
 
 impl Batch {
+    /// The other streams of an operation's communicator. NCCL orders the operation as if it were on all of them, so its
+    /// copies must be ordered like that too.
+    fn others(&self, operation: &Operation) -> impl Iterator<Item = RawStream> {
+        let is_other = |&&(comm, stream): &&_| comm == operation.comm && stream != operation.stream;
+        self.streams.iter().filter(is_other).map(|&(_, stream)| stream)
+    }
+
     fn copy_in(&self) -> Result<()> {
-        self.plans.iter().try_for_each(|(home, plan)| queue(home, &plan.operation, &plan.before))
+        self.plans.iter().filter(|(_, plan)| plan.before.is_some()).try_for_each(|(home, plan)| {
+            self.others(&plan.operation).try_for_each(|other| follow(home, plan.operation.stream, other))?;
+            queue(home, &plan.operation, &plan.before)
+        })
+    }
+
+    fn copy_out(&self) -> Result<()> {
+        self.plans.iter().filter(|(_, plan)| plan.after.is_some()).try_for_each(|(home, plan)| {
+            queue(home, &plan.operation, &plan.after)?;
+            self.others(&plan.operation).try_for_each(|other| follow(home, other, plan.operation.stream))
+        })
     }
 
     /// Has `end` close the group, which it does even after a failure, with the copies around it.
     pub(super) fn launch(self, end: impl FnOnce() -> i32) -> Result<i32> {
-        let (copied, status) = (self.copy_in(), end());
+        let (refusal, copied, status) = (self.refusal, self.copy_in(), end());
         let status = self.finish(Ok(status));
-        copied.and(status)
+        copied.and(status).map(|status| refusal.unwrap_or(status))
     }
 
     /// Queues what follows the operations, if NCCL's `status` says that it has them.
@@ -114,11 +155,10 @@ impl Batch {
             }
             _ => false,
         };
-        let mut outcome = Ok::<_, Error>(());
-        for (home, plan) in self.plans {
-            let copied = if is_queued { queue(&home, &plan.operation, &plan.after) } else { Ok(()) };
-            let stream = stream_of(&plan.operation);
-            outcome = outcome.and(copied).and(plan.free_stages(stream));
+        let mut outcome = if is_queued { self.copy_out() } else { Ok(()) };
+        for (_, plan) in self.plans {
+            let stream = borrow(plan.operation.stream);
+            outcome = outcome.and(plan.free_stages(stream));
         }
         status.and_then(|status| if is_accepted(status) { outcome.map(|()| status) } else { Ok(status) })
     }

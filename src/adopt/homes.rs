@@ -20,6 +20,9 @@ const SCARCE_PART: usize = 8;
 pub(super) struct Home {
     /// For `cuMemAlloc`.
     pub(super) served: Pool,
+    /// Whether a setting has asked for larger chunks. Otherwise, as with the driver, small buffers share 2 MiB and each larger
+    /// one has a chunk of its own. A program that fitted the device then still does, however its frees leave holes.
+    pub(super) shares_chunks: bool,
     /// For the copies of operands that cannot be registered.
     pub(super) stages: Pool,
     /// A lease's handle is a second address of its region.
@@ -40,12 +43,14 @@ impl Home {
         }
         let total = device.runtime.cuda().device_total_memory(device.ordinal() as i32)?;
         let served = (options.clone().name("cudaMalloc"))
+            .chunk_bytes(settings.pool_chunk_bytes.unwrap_or(GRANULE))
             .limit(settings.pool_limit.unwrap_or(usize::MAX))
             .max_idle(settings.pool_max_idle.unwrap_or(total / IDLE_PART));
         let stages = settings.pool_max_idle.into_iter().fold(options.name("staging"), PoolOptions::max_idle);
         let stages = Pool::with_options(device, stages)?;
         Ok(Self {
             served: Pool::with_options(device, served)?,
+            shares_chunks: settings.pool_chunk_bytes.is_some(),
             aliases: aliases::registrar(device)?,
             handles: stages.info().handles,
             is_reachable: stages.info().peers.len() + 1 == device.runtime.device_count()?,

@@ -14,6 +14,7 @@ mod operands;
 mod served;
 mod summary;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, OnceLock};
 
 pub use calls::answer_to;
@@ -70,6 +71,7 @@ impl Adopter {
             // This takes the loader's lock, so no other thread may be waiting for it.
             let runtime = Runtime::new(offer.driver()?).unwrap_or_else(|error| give_up(error));
             runtime.0.quarantine.switch_off();
+            runtime.0.unmaps_are_idle.store(true, Relaxed);
             let adopter = Self {
                 homes: Homes::new(&runtime, &SETTINGS),
                 served: Served::default(),

@@ -110,7 +110,7 @@ impl Planner<'_> {
             self.plan.fates.push((Fate::LeftAlone("the rank is its own peer"), from.len() + to.len()));
             return Ok(());
         }
-        if verb == Verb::AllReduce && self.judge(&to)? != Fate::Claimed {
+        if verb == Verb::AllReduce {
             return self.all_reduce(from, to);
         }
         self.register_or_stage(from, to)
@@ -143,22 +143,31 @@ impl Planner<'_> {
     }
 
     fn all_reduce(&mut self, from: Range<usize>, to: Range<usize>) -> Result<()> {
-        let (home, is_in_place) = (&self.communicator.home, from == to);
+        let is_in_place = from == to;
         if self.is_registered_by_nccl()? {
             // It would register a second address too, so all ranks have to be in place.
             self.register_or_stage(to.clone(), to)?;
             self.plan.before = Copy::unless_needless(self.plan.operation.to, from.start, from.len());
             return Ok(());
         }
-        if let Fate::Registered { .. } = self.judge(&to)? {
-            let alias = home.aliases.acquire(to.start, to.len())?;
-            self.plan.operation.to = alias.handle() + (to.start - alias.base());
-        }
+        let is_claimed = self.judge(&to)? == Fate::Claimed;
+        self.plan.operation.to = self.unregistered(&to)?;
         if is_in_place {
             self.plan.operation.from = self.plan.operation.to;
+        } else if is_claimed {
+            // The program has a record of the result, so one of ours for the source would complete the pair.
+            self.plan.operation.from = self.unregistered(&from)?;
         }
-        self.plan.fates.push((ALL_REDUCE, to.len() + if is_in_place { 0 } else { from.len() }));
+        let fate = if is_claimed { Fate::Claimed } else { ALL_REDUCE };
+        self.plan.fates.push((fate, to.len() + if is_in_place { 0 } else { from.len() }));
         Ok(())
+    }
+
+    /// Gives an address of an operand under which NCCL finds no record of ours.
+    fn unregistered(&self, operand: &Range<usize>) -> Result<usize> {
+        let Fate::Registered { .. } = self.judge(operand)? else { return Ok(operand.start) };
+        let alias = self.communicator.home.aliases.acquire(operand.start, operand.len())?;
+        Ok(alias.handle() + (operand.start - alias.base()))
     }
 
     /// Gives the registered address that NCCL is to use for an operand.

@@ -49,8 +49,12 @@ impl Served {
         if !home.is_reachable {
             return Err(Error::Unreachable("another device cannot reach this one".into()));
         }
-        let alignment = if bytes >= GRANULE { GRANULE } else { ALIGNMENT };
-        let buffer = home.served.alloc_with::<u8>(bytes, &AllocOptions::new().alignment(alignment))?;
+        let is_apart = bytes >= GRANULE && !home.shares_chunks;
+        let options = AllocOptions::new().alignment(if bytes >= GRANULE { GRANULE } else { ALIGNMENT });
+        // Growth may deregister an idle chunk, which is left to a thread with an open group, as in `free`.
+        let buffer = Thread::calling(|| {
+            home.served.alloc_with::<u8>(bytes, &options.dedicated(is_apart).exact(is_apart))
+        })?;
         let (address, twin) = (buffer.address(), home.context().cuda().alloc(1));
         match twin {
             Ok(twin) => drop(self.write().insert(address, Entry { buffer, twin, home: home.clone() })),
@@ -79,9 +83,10 @@ impl Served {
         // A thread with an open NCCL group may be waiting for this one, so a deregistration is left to that thread.
         // After a failure the pool sets the memory aside, and to the program it is freed.
         let _ = Thread::calling(|| match stream {
-            Some(stream) => entry.buffer.free_on(stream),
-            // SAFETY: freeing the twin has waited for all work that can use the context's memory.
-            None => unsafe { entry.buffer.free_finished() },
+            // A mark takes a stream of any device.
+            Some(stream) if entry.buffer.mark_used(stream).is_err() => entry.buffer.free_on(stream),
+            // SAFETY: the stream's work is marked, or freeing the twin has waited for all work in the context.
+            _ => unsafe { entry.buffer.free_finished() },
         });
         entry.home.note_traffic(range.len());
         Some(0)

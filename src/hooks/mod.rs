@@ -27,11 +27,13 @@ mod self_test;
 mod shortage;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
 use crate::cache::{Closing, byte_range};
 use crate::runtime::Shared;
+use crate::sync::Thread;
 use crate::sys::frees::{Afterwards, Call, HookSource, Kind, Observer};
 use crate::sys::nccl::RawComm;
 use crate::sys::{AsStream, cupti, not_forked};
@@ -62,6 +64,12 @@ impl Observer for Shared {
                     Closing::new(cache, &registrar).end_communicator(call.kind == Kind::CommAbort);
                 }
                 cache.forget_records(call.subject);
+                None
+            }
+            Kind::Unmap if self.unmaps_are_idle.load(Relaxed) => {
+                // A thread with an open NCCL group may be waiting for this one, so a deregistration is left to that thread.
+                let range = memory::range_of(call.kind, call.subject, call.detail)?;
+                Thread::calling(|| cache.invalidate(&range));
                 None
             }
             _ => memory::before_free(cache, call, memory::range_of(call.kind, call.subject, call.detail)?),

@@ -190,10 +190,11 @@ impl Executor {
 
     /// Makes the event of a capturing stream's lane stand for one more free. It adds no node to the graph.
     pub(super) fn note_captured_free(&self, graph: u64, stream: StreamRef<'_>) -> Result<()> {
-        let event = match self.follow_frees(graph, stream)? {
-            Some(event) => event,
-            None => Arc::new(Event::new(self.context())?),
-        };
+        let event =
+            match self.follow_frees(graph, stream)?.or_else(|| self.lock().streams_mut().unused_event()) {
+                Some(event) => event,
+                None => Arc::new(Event::new(self.context())?),
+            };
         event.record(stream)?;
         let mut ledger = self.lock();
         let lane = ledger.lane_of_capture(graph, Handle::of(stream, self.context()));

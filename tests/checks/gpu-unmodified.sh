@@ -15,6 +15,9 @@ build_c allocations $from/allocations.c
 timeout 60 "$out/allocations"
 timeout 60 "${run[@]}" -- "$out/allocations"
 
+CC=mpicc build_c corners $from/corners.c
+launch 2 "${run[@]}" -- "$out/corners"
+
 CC=mpicc build_c random -O1 $from/random.c
 launch 2 "$out/random" 1 40 | sort >"$out/without"
 launch 2 "${run[@]}" -- "$out/random" 1 40 | sort | diff "$out/without" - || fail "the flag changes the results"

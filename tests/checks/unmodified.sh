@@ -56,6 +56,10 @@ LD_LIBRARY_PATH=$SIM:$DUNNAGE_PREFIX/lib launch 4 "${run[@]}" --report "$out/lin
 expect "$log" "${WHOLE_LIFE[@]}"
 expect "$out/linked.0" 'passed through'
 
+CC=mpicc build_c corners $from/corners.c
+launch 2 "$out/corners" || fail "corners without the flag"
+launch 2 "${run[@]}" -- "$out/corners" || fail corners
+
 # The simulator ends a rank with an error for whatever would hang or go wrong on hardware.
 CC=mpicc build_c random -O1 $from/random.c
 profiles=(default nccl_blocking=off,polls=3 fabric,devices=4 nccl=2.28.9,addresses=falling nccl_local_register=off)

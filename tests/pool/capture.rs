@@ -190,3 +190,14 @@ fn a_branch_that_inherits_a_streams_handle_is_ordered_after_its_frees(rig: &Rig)
         origin.as_stream().wait(&rig.context, &second).unwrap();
     });
 }
+
+#[test]
+fn captures_that_come_and_go_leave_no_events() {
+    let rig = Rig::sim(Default::default());
+    let (pool, stream) = (rig.new_pool(PoolOptions::new()), new_stream(&rig));
+    for _ in 0..200 {
+        drop(rig.capture(&stream, || pool.alloc_on::<u8>(MIB, &stream).unwrap().free_on(&stream).unwrap()));
+    }
+    let events = rig.sim.as_ref().unwrap().usage().events;
+    assert!(events < 20, "{events} events");
+}

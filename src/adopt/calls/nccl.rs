@@ -78,7 +78,12 @@ pub(super) unsafe fn operation(offer: &Offer, verb: Verb, buffers: usize) -> i32
             unsafe { offer.forward_with(if verb == Verb::Send { &both[..1] } else { &both[2 - buffers..] }) }
         }),
     });
-    status(verb.name(), result)
+    let is_refused = result.is_err();
+    let status = status(verb.name(), result);
+    if is_refused {
+        batch::note_refusal(status);
+    }
+    status
 }
 
 pub(super) fn start_group(offer: &Offer) -> i32 {

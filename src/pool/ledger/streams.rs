@@ -265,7 +265,7 @@ impl Streams {
     }
 
     /// An event of the pool's context that no thread is asking about, to be recorded again.
-    pub(super) fn unused_event(&mut self) -> Option<Arc<Event>> {
+    pub(in crate::pool) fn unused_event(&mut self) -> Option<Arc<Event>> {
         let position = self.unused_events.iter().rposition(|event| Arc::strong_count(event) == 1)?;
         Some(self.unused_events.swap_remove(position))
     }

@@ -1,6 +1,7 @@
 //! Sends, receives and collectives. Each is made of legs, and a leg is one message to a peer and one back, so
 //! no leg ends before the peer's has started. A put is answered by the peer's simulator, without any work there.
 
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
@@ -277,6 +278,14 @@ impl Call<'_> {
             }
         }
         require(unmatched == 0, E::INVALID_USAGE)?;
+        let mut streams = BTreeMap::<u64, Vec<RawStream>>::new();
+        for &(stream, Leg { comm, .. }) in &legs {
+            let known = streams.entry(comm).or_default();
+            if !known.contains(&stream) {
+                known.push(stream);
+            }
+        }
+        self.join_group(&streams)?;
         while let Some(&(handle, Leg { comm, .. })) = legs.first() {
             // A default stream is that of the communicator's device.
             let context = self.comm(comm)?.context;
@@ -293,6 +302,19 @@ impl Call<'_> {
                 .map(|(_, leg)| self.route(leg, captured))
                 .collect::<Outcome<Arc<[_]>>>()?;
             self.submit(stream, Work::Nccl(work)).map_err(|_| E::UNHANDLED_CUDA)?;
+        }
+        self.join_group(&streams)
+    }
+
+    /// NCCL orders a group's work on a communicator as if it were queued on all the streams that were named for that.
+    fn join_group(&mut self, streams: &BTreeMap<u64, Vec<RawStream>>) -> Outcome {
+        for (&comm, handles) in streams.iter().filter(|(_, handles)| handles.len() > 1) {
+            let context = self.comm(comm)?.context;
+            self.thread().contexts.push(context);
+            let ids: Outcome<Vec<_>> = handles.iter().map(|&handle| self.stream(handle)).collect();
+            let joined = ids.and_then(|ids| self.join_streams(&ids));
+            self.thread().contexts.pop();
+            joined.map_err(|_| E::UNHANDLED_CUDA)?;
         }
         Ok(())
     }

@@ -238,6 +238,16 @@ impl State {
         Ok(())
     }
 
+    /// Makes each of the streams, which are of the current context, follow the work of all.
+    pub(in crate::sim) fn join_streams(&mut self, streams: &[u64]) -> Outcome {
+        let event = self.create_event()?;
+        let joined = streams.iter().try_for_each(|&from| {
+            self.record(event, from)?;
+            streams.iter().try_for_each(|&stream| self.wait_event(stream, event))
+        });
+        self.destroy_event(event).and(joined)
+    }
+
     /// The work that a query or a synchronisation of this event is about.
     pub(super) fn event_work(&mut self, event: RawEvent) -> Outcome<Vec<Ticket>> {
         if let Some(id) = self.event(event)?.captured.as_ref().map(|position| position.capture) {

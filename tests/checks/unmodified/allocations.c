@@ -123,6 +123,34 @@ static void freed_memory_is_free(void) {
     OK(cuMemFree(rest));
 }
 
+/* The driver takes memory back in pieces of 2 MiB, however the buffers that stay lie among the freed ones. */
+static void buffers_that_stay_keep_little(size_t bytes) {
+    CUdeviceptr all[256];
+    size_t before = free_bytes();
+    for (int i = 0; i < 256; i++) OK(cuMemAlloc(&all[i], bytes));
+    for (int i = 0; i < 256; i++)
+        if (i % 16) OK(cuMemFree(all[i]));
+    CHECK(before - free_bytes() <= 17 * (bytes + 2 * MIB));
+    for (int i = 0; i < 256; i += 16) OK(cuMemFree(all[i]));
+}
+
+static void a_free_on_another_devices_stream_returns_the_memory(void) {
+    CUcontext other;
+    CUstream abroad;
+    CUdeviceptr address;
+    if (use_device_of(1, &other) == 1) {
+        OK(cuStreamCreate(&abroad, CU_STREAM_NON_BLOCKING));
+        OK(cuCtxSetCurrent(context));
+        size_t before = free_bytes();
+        OK(cuMemAlloc(&address, 128 * MIB));
+        OK(cuMemFreeAsync(address, abroad));
+        OK(cuStreamSynchronize(abroad));
+        CHECK(free_bytes() == before);
+    } else {
+        OK(cuDevicePrimaryCtxRelease(0));
+    }
+}
+
 static void a_created_context_has_memory_of_its_own(void) {
     CUcontext created;
     CUdeviceptr address;
@@ -159,6 +187,9 @@ int main(void) {
     a_free_waits_for_other_streams();
     a_relaxed_capture_survives();
     freed_memory_is_free();
+    buffers_that_stay_keep_little(MIB);
+    buffers_that_stay_keep_little(4 * MIB);
+    a_free_on_another_devices_stream_returns_the_memory();
     a_created_context_has_memory_of_its_own();
     memory_ends_with_its_context(1);
     memory_ends_with_its_context(0);

@@ -83,6 +83,10 @@ static void covered(ncclComm_t comm, int device, CUdeviceptr served) {
     if (rank == 0) {
         dunnage_sim_fail("cuMemMap", 0, CUDA_ERROR_UNKNOWN);
         CHECK(gather(comm, managed) == ncclUnhandledCudaError && !dunnage_sim_clear_faults());
+        /* In a group it is the group's error too, as many programs look only at that. */
+        dunnage_sim_fail("cuMemMap", 0, CUDA_ERROR_UNKNOWN);
+        OK(NCCL(ncclGroupStart)());
+        CHECK(gather(comm, managed) == ncclUnhandledCudaError && NCCL(ncclGroupEnd)() == ncclUnhandledCudaError);
     }
     for (int round = 0; round < 20; round++) OK(gather(comm, rank == 0 ? managed : served));
     BOTH(COUNT(zero_copy_transfers) == 86 && COUNT(nccl_records) == 3);
