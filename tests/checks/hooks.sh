@@ -47,6 +47,10 @@ build_c libnccl_like.so -shared -fPIC -DLIBRARY $from/shortage.c
 build_c shortage $from/shortage.c
 on_sim "${run[@]}" "$out/shortage" "$out/libnccl_like.so"
 
+build_c libucm_like.so -shared -fPIC -DLIBRARY $from/patcher.c
+build_c patcher $from/patcher.c "$out/libucm_like.so"
+on_sim "${run[@]}" "$out/patcher"
+
 build_c libcupti.so.13 -shared -fPIC -DFAKE_CUPTI $from/profiler.c
 build_c profiler $from/profiler.c
 on_sim "$out/profiler" "$out/libcupti.so.13"

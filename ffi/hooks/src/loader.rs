@@ -162,12 +162,29 @@ pub unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> usiz
     }
 }
 
+/// Whether the code at `caller` is UCX's, which looks the driver's functions up in order to patch their code. It must get
+/// the driver's own, which every call reaches, ours too. It cannot patch ours, and then caches no GPU registration at all.
+fn is_patcher(caller: usize) -> bool {
+    library_at(caller).is_some_and(|library| {
+        // SAFETY: the loader's name for a library is a C string.
+        let path = unsafe { CStr::from_ptr(library.dli_fname) }.to_bytes();
+        path.rsplit(|&byte| byte == b'/').next().is_some_and(|file| file.starts_with(b"libucm"))
+    })
+}
+
 unsafe extern "C" fn hooked_dlsym(handle: *mut c_void, name: *const c_char, caller: usize) -> usize {
     // SAFETY: `route` has read it as a C string, and the handle is the program's.
     let (name, found) = unsafe { (CStr::from_ptr(name), next_dlsym()(handle, name)) };
     match Function::named(name.to_bytes()) {
         // A program that probes for CUDA or NCCL must not find them in us. This sets the error for `dlerror` too.
         Some(_) if is_ours(found) && original(name, caller) == 0 => look_up(RTLD_NEXT, name),
+        Some(_) if is_patcher(caller) => {
+            if is_ours(found) {
+                original(name, caller)
+            } else {
+                found
+            }
+        }
         Some(function) => thunks::wrap(function, found),
         None => found,
     }
