@@ -1,12 +1,11 @@
 """The adapters' stream order and errors, under the frameworks in fakes/."""
 
-import ctypes as c
 import threading
 
 import cupy
 import dunnage
 import torch
-from driver import MIB, Case, call, count, fill, read, stream
+from driver import MIB, Case, call, count, end_capture, fill, read, stream
 
 
 class CuPy(Case):
@@ -65,7 +64,7 @@ class CuPy(Case):
             call("cuStreamBeginCapture_v2", capturing.ptr, 0)
             (collector := threading.Thread(target=arrays.clear)).start()
             collector.join()
-            call("cuStreamEndCapture", capturing.ptr, c.byref(graph := c.c_void_p()))
+            graph = end_capture(capturing.ptr)
         call("cuGraphDestroy", graph)
         self.assertEqual(self.pool.stats().live_buffers, 0)
 

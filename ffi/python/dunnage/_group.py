@@ -39,7 +39,8 @@ def _all_gather_over(comm: Any) -> object:
 class Group(Handle):
     """Collective. The ranks of an mpi4py communicator, or of any that `Pool.attach` takes, each with its own pool.
 
-    All ranks make the collective calls in the same order. A failure on one of them raises an error on all.
+    All ranks make the collective calls in the same order. A failure on one of them raises an error on all, except
+    that a bad argument to a trim raises only there, and makes that trim keep everything.
     """
 
     def __init__(self, comm: Any, pool: Pool) -> None:

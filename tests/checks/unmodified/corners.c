@@ -106,10 +106,8 @@ static void an_all_reduce_into_registered_memory_ends(void) {
     OK(ncclMemFree(registered));
 }
 
-/* usage: corners [CASE] */
-int main(int argc, char **argv) {
+int main(void) {
     ncclUniqueId id;
-    int only = argc > 1 ? atoi(argv[1]) : 0;
     OK(MPI_Init(NULL, NULL));
     OK(MPI_Comm_rank(MPI_COMM_WORLD, &rank));
     device = use_device_of(rank, &context);
@@ -118,11 +116,11 @@ int main(int argc, char **argv) {
     if (rank == 0) OK(ncclGetUniqueId(&id));
     OK(MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD));
     OK(ncclCommInitRank(&comm, 2, id, rank));
-    if (!only || only == 1) a_group_is_ordered_on_all_its_streams(stream, second);
-    if (!only || only == 2) a_group_is_ordered_on_all_its_streams(second, stream);
-    if (!only || only == 3) an_unmap_waits_for_nothing();
-    if (!only || only == 4) an_open_group_holds_up_no_other_thread();
-    if (!only || only == 5) an_all_reduce_into_registered_memory_ends();
+    a_group_is_ordered_on_all_its_streams(stream, second);
+    a_group_is_ordered_on_all_its_streams(second, stream);
+    an_unmap_waits_for_nothing();
+    an_open_group_holds_up_no_other_thread();
+    an_all_reduce_into_registered_memory_ends();
     OK(MPI_Barrier(MPI_COMM_WORLD));
     OK(ncclCommDestroy(comm));
     return MPI_Finalize();
