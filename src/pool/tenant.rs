@@ -1,6 +1,6 @@
 //! Buffers that another allocator cuts up. Its addresses are freed and marked through the pool's own calls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -68,6 +68,8 @@ impl Tenants {
             return false;
         }
         let table = self.table.read().unwrap_or_else(PoisonError::into_inner).clone();
-        table.values().filter(|(_, tenant)| tenant.tidy()).count() > 0
+        let mut seen = BTreeSet::new();
+        let each_once = table.values().filter(|(_, tenant)| seen.insert(Arc::as_ptr(tenant).addr()));
+        each_once.filter(|(_, tenant)| tenant.tidy()).count() > 0
     }
 }

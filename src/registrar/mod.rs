@@ -181,11 +181,13 @@ impl Registrar {
     /// lets go of it.
     pub fn close(&self) -> Result<()> {
         not_forked()?;
-        if self.0.core.gate().is_some() {
-            // The windows of a heap that has ended are leases which nobody else can release.
-            self.0.runtime.0.pools.tenants.tidy();
-        }
-        self.0.let_go(|| self.0.closing().close().map(|()| self.0.forget_communicator()))
+        self.0.let_go(|| {
+            if self.0.core.gate().is_some() {
+                // The windows of a heap that has ended are leases which nobody else can release.
+                self.0.runtime.0.pools.tenants.tidy();
+            }
+            self.0.closing().close().map(|()| self.0.forget_communicator())
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use dunnage::{ErrorKind, ExportOptions, Heap, HeapOptions};
+use dunnage::{ErrorKind, ExportOptions, Heap, HeapOptions, Nccl, NcclOptions};
 
 use super::{flag_on, heap_of, stream_of};
 use crate::common::{GIB, KIB, MIB};
@@ -220,5 +220,30 @@ fn a_dropped_heap_goes_with_its_last_buffer_or_graph() {
             buffer.free_on(&stream).unwrap();
         }
         assert_eq!(process.sim().usage().mappings, 0);
+    });
+}
+
+#[test]
+fn a_heap_that_ended_under_a_graph_costs_a_trim_one_wait_and_a_sharing_library_none() {
+    job(2, all(""), |process| {
+        let (nccl, heap, stream) = (process.nccl(), heap_of(process), stream_of(process));
+        let buffers = [(); 3].map(|()| heap.alloc::<u8>(32 * MIB).unwrap());
+        let graph =
+            process.rig.capture(&stream, || buffers.into_iter().for_each(|it| it.free_on(&stream).unwrap()));
+        drop(heap);
+        let waits_in = |call: &dyn Fn()| {
+            let before = process.sim().host_waits();
+            call();
+            process.sim().host_waits() - before
+        };
+        let (runtime, shared) = (process.pool.device().runtime(), NcclOptions::new().shared(true));
+        // SAFETY: the communicator outlives the test's body.
+        let other = unsafe { Nccl::with_options(runtime, process.last_comm(), shared) }.unwrap();
+        let waits = [waits_in(&|| other.close().unwrap()), waits_in(&|| _ = process.pool.trim(0).unwrap())];
+        // A trim's other wait is its own.
+        assert_eq!((waits, process.pool.stats().chunks), ([0, 2], 3));
+        drop(graph);
+        nccl.close().unwrap();
+        assert_eq!(process.pool.stats().live_buffers, 0);
     });
 }
