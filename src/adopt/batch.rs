@@ -48,8 +48,7 @@ fn follow(home: &Home, waiter: RawStream, leader: RawStream) -> Result<()> {
     event.record(borrow(leader)).and_then(|()| borrow(waiter).wait(home.context(), &event))
 }
 
-fn queue(home: &Home, operation: &Operation, copy: &Option<Copy>) -> Result<()> {
-    let Some(Copy { to, from, bytes }) = *copy else { return Ok(()) };
+fn queue(home: &Home, operation: &Operation, &Copy { to, from, bytes }: &Copy) -> Result<()> {
     let _current = home.context().enter()?;
     // SAFETY: each end is a live stage, or an operand that the program keeps until the operation has finished.
     Ok(unsafe { home.context().cuda().copy_async(to, from, bytes, operation.stream) }?)
@@ -125,15 +124,17 @@ impl Batch {
     }
 
     fn copy_in(&self) -> Result<()> {
-        self.plans.iter().filter(|(_, plan)| plan.before.is_some()).try_for_each(|(home, plan)| {
+        self.plans.iter().try_for_each(|(home, plan)| {
+            let Some(copy) = &plan.before else { return Ok(()) };
             self.others(&plan.operation).try_for_each(|other| follow(home, plan.operation.stream, other))?;
-            queue(home, &plan.operation, &plan.before)
+            queue(home, &plan.operation, copy)
         })
     }
 
     fn copy_out(&self) -> Result<()> {
-        self.plans.iter().filter(|(_, plan)| plan.after.is_some()).try_for_each(|(home, plan)| {
-            queue(home, &plan.operation, &plan.after)?;
+        self.plans.iter().try_for_each(|(home, plan)| {
+            let Some(copy) = &plan.after else { return Ok(()) };
+            queue(home, &plan.operation, copy)?;
             self.others(&plan.operation).try_for_each(|other| follow(home, other, plan.operation.stream))
         })
     }

@@ -175,17 +175,11 @@ fn is_patcher(caller: usize) -> bool {
 unsafe extern "C" fn hooked_dlsym(handle: *mut c_void, name: *const c_char, caller: usize) -> usize {
     // SAFETY: `route` has read it as a C string, and the handle is the program's.
     let (name, found) = unsafe { (CStr::from_ptr(name), next_dlsym()(handle, name)) };
-    match Function::named(name.to_bytes()) {
+    let Some(function) = Function::named(name.to_bytes()) else { return found };
+    match is_ours(found).then(|| original(name, caller)) {
         // A program that probes for CUDA or NCCL must not find them in us. This sets the error for `dlerror` too.
-        Some(_) if is_ours(found) && original(name, caller) == 0 => look_up(RTLD_NEXT, name),
-        Some(_) if is_patcher(caller) => {
-            if is_ours(found) {
-                original(name, caller)
-            } else {
-                found
-            }
-        }
-        Some(function) => thunks::wrap(function, found),
-        None => found,
+        Some(0) => look_up(RTLD_NEXT, name),
+        behind_ours if is_patcher(caller) => behind_ours.unwrap_or(found),
+        _ => thunks::wrap(function, found),
     }
 }
